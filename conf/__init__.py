@@ -1,0 +1,1 @@
+"""The packaged Hydra configuration, installed as `exptrain.conf`."""

@@ -1,0 +1,2 @@
+_target_: exptrain.data.cifar10.read
+path: null

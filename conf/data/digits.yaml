@@ -1,0 +1,1 @@
+_target_: exptrain.data.digits.read

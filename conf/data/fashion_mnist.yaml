@@ -1,0 +1,3 @@
+_target_: exptrain.data.mnist.read
+name: FashionMNIST
+path: null

@@ -1,0 +1,56 @@
+# Every key is described in docs/configuration.md.
+defaults:
+  - _self_
+  - data: digits
+  - split: auto
+  - model: mlp
+  - task: auto
+  - optimizer: sgd
+  - scheduler: none
+  - strategy: single
+  - experiment: null
+
+seed: 0
+
+split:
+  train: null
+  val: null
+  test: null
+  seed: 0
+
+task:
+  loss: null
+  step: null
+  outputs: logits
+
+trainer:
+  epochs: 10
+  batch_size: 64
+  shuffle: true
+  precision: fp32
+  channels_last: true
+  clip_grad_norm: null
+  validate_every_epochs: 1
+  monitor: val/loss
+  mode: null
+  patience: null
+  log_every_steps: 50
+  checkpoint_every_steps: null
+  checkpoint_every_seconds: 120
+  timeout: 600
+
+loader:
+  workers: 0
+  depth: 4
+  collate: true
+
+tracking:
+  enabled: true
+  uri: null
+  experiment: exptrain
+  run_name: null
+  wait: 60
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}

@@ -1,0 +1,7 @@
+# null leaves torch's own default.
+_target_: torch.optim.SGD
+lr: 0.02
+momentum: 0.9
+dampening: null
+weight_decay: null
+nesterov: null

@@ -1,0 +1,2 @@
+_target_: null
+interval: epoch

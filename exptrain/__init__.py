@@ -1,0 +1,6 @@
+"""Config-driven PyTorch training on all your CPU cores."""
+
+from exptrain.api import load, train
+from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
+
+__all__ = ["ConfigError", "ExptrainError", "Interrupted", "TrainingError", "load", "train"]

@@ -1,0 +1,5 @@
+import sys
+
+from exptrain.cli import main
+
+sys.exit(main())

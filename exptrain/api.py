@@ -1,0 +1,43 @@
+"""The Python interface. Its imports wait until they are needed, which keeps `--help` quick."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def train(
+    *overrides: str,
+    model: "nn.Module | None" = None,
+    data: Any = None,
+    config_dir: str | Path | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Trains one run, as the command line would, and returns its summary with its folder as `dir`.
+
+    `model` is left as it was. `data` is a map-style Dataset, or a dict of `train`, `val` and `test`.
+    Raises `ConfigError` before training, and `TrainingError` or `Interrupted` during it.
+    """
+    from exptrain.config.compose import Composer
+    from exptrain.run.runner import start_run
+
+    given = _given(model, data)
+    composed = Composer(config_dir).compose(overrides, given=list(given))
+    return start_run(composed.config, composed.run_dir, renumber=composed.run_dir_is_default, given=given, quiet=quiet)
+
+
+def load(folder: str | Path, *, model: "nn.Module | None" = None) -> "nn.Module":
+    """A run's best model, in evaluation mode. If the run got its model from Python, pass one again: it is copied."""
+    from exptrain.saved import SavedRun
+
+    return SavedRun(folder).best_model(model)
+
+
+def _given(model: Any, data: Any) -> dict[str, Any]:
+    from exptrain.errors import ConfigError
+
+    parts = data if isinstance(data, dict) else {"train": data}
+    if "train" not in parts or parts.keys() - {"train", "val", "test", "classes"}:
+        raise ConfigError(f"data has the keys {list(parts)}; it needs train, and may have val, test and classes.")
+    return ({} if model is None else {"model": model}) | ({} if data is None else {"data": parts})

@@ -1,0 +1,107 @@
+"""The command line. Each command imports what it needs, so that help and mistakes are answered at once."""
+
+import argparse
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from exptrain import api
+from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError, suggest
+
+HELP = """\
+exptrain trains PyTorch models on all your CPU cores.
+
+  exptrain [KEY=VALUE ...]       train one run
+  exptrain ui [--port N]         open the runs in MLflow
+
+Examples
+  exptrain +strategy=ddp_cpu
+  exptrain +strategy=ddp_cpu data=fashion_mnist model=cnn trainer.epochs=3
+  exptrain +strategy=ddp_cpu model=custom model._target_=mine.Net \\
+      data=custom data.train._target_=mine.Signals
+
+Groups
+{groups}
+
+  --cfg job          print every key with its value, and do not train
+  --config-dir DIR   add YAML files of your own
+  --hydra-help       Hydra's further flags
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        hint = suggest(message.split(": ")[-1].split()[0], flags) if message.startswith("unrecognized") else ""
+        raise ConfigError(f"{message}. {hint or f'See {self.prog} --help.'}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if words and words[0] in COMMANDS:
+            return COMMANDS[words[0]](Parser(f"exptrain {words[0]}"), words[1:]) or 0
+        if words and words[0].isalpha():
+            hint = suggest(words[0], COMMANDS)
+            raise ConfigError(f"{words[0]} is neither a command nor KEY=VALUE. {hint}")
+        return train(Parser("exptrain", add_help=False), words) or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except ExptrainError as error:
+        if isinstance(error, TrainingError) and error.details:
+            print(error.details.rstrip(), file=sys.stderr)
+        print(error if isinstance(error, Interrupted) else f"error: {str(error).strip()}", file=sys.stderr)
+        return error.exit_status
+
+
+def train(parser: Parser, words: list[str]) -> int | None:
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--run", "-r", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--info", "-i", nargs="?", const="all")
+    parser.add_argument("--hydra-help", action="store_true")
+    parser.add_argument("--shell-completion", "-sc", action="store_true")
+    options = parser.parse_intermixed_args(words)
+    if options.help:
+        print(_help())
+    elif options.version:
+        from importlib.metadata import version
+
+        print(f"exptrain {version('exptrain')}")
+    elif options.cfg or options.info or options.hydra_help or options.shell_completion:
+        from exptrain.config.show import show
+
+        show(options)
+    else:
+        api.train(*options.overrides, config_dir=options.config_dir)
+    return None
+
+
+def ui(parser: Parser, words: list[str]) -> None:
+    parser.description = "Starts the MLflow UI on this project's store, and prints the link."
+    parser.add_argument("--port", type=int, help="default: the first free one from 5000")
+    parser.add_argument("--uri", help="the store; default: MLFLOW_TRACKING_URI, or else outputs/mlflow.db")
+    options = parser.parse_args(words)
+    from exptrain.tracking.address import resolve_uri
+    from exptrain.tracking.ui import show_ui
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))  # So that the server is ended too.
+    show_ui(resolve_uri(options.uri), options.port)
+
+
+COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {"ui": ui}
+
+
+def _help() -> str:
+    from exptrain.config.groups import GROUPS, packaged_options
+
+    lines = (f"  {group:<11}{' '.join(packaged_options(group))}" for group in GROUPS)
+    return HELP.format(groups="\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 13) for line in lines))

@@ -1,0 +1,130 @@
+"""Composition with Hydra. Its `DictConfig` goes no further than this package."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from exptrain.config.groups import GROUPS, PACKAGED
+from exptrain.config.overrides import Override
+from exptrain.config.packaged import check_arguments, drop_foreign_defaults
+from exptrain.config.resolved import Config, resolve
+from exptrain.errors import ConfigError, suggest
+
+PRIMARY = "exptrain"
+"""Not `config`, so that a config.yaml of the user's own project does not replace it."""
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    run_dir: Path
+    run_dir_is_default: bool
+
+
+class Composer:
+    """Composes the packaged files, and those in `config_dir`, which win over them."""
+
+    def __init__(self, config_dir: str | Path | None = None) -> None:
+        # Hydra's public `initialize` holds global state that the caller may be using, and lets our files win.
+        search_path = create_config_search_path(f"file://{PACKAGED}")
+        if config_dir is not None:
+            if not Path(config_dir).is_dir():
+                raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
+            search_path.prepend("user", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main"))
+        setup_globals()
+        JobRuntime().set("name", "exptrain")
+        self.loader = ConfigLoaderImpl(search_path)
+
+    def compose(self, words: Sequence[str], given: Sequence[str] = ()) -> Composed:
+        """`given` names the groups whose object comes from Python."""
+        overrides = [Override.parse(word) for word in words]
+        with explained():
+            whole = self.load(overrides)
+            with _hydra_resolver(whole):
+                run_dir = Path(str(whole.hydra.run.dir)).expanduser()
+                raw = self._job_config(whole, overrides, given)
+                config = resolve(raw)
+        check_arguments(config.settings)
+        raw_dir = str(OmegaConf.to_container(whole.hydra.run)["dir"])  # type: ignore[index,call-overload]
+        return Composed(config, run_dir, run_dir_is_default="${now:" in raw_dir)
+
+    def load(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> DictConfig:
+        words = [override.for_hydra() for override in overrides]
+        return self.loader.load_configuration(PRIMARY, words, mode, from_shell=True)
+
+    def _job_config(self, whole: DictConfig, overrides: list[Override], given: Sequence[str]) -> dict[str, Any]:
+        raw = _without_hydra(whole)
+        choices = {group: whole.hydra.runtime.choices.get(group) for group in GROUPS}
+        for group, section in self._sections_without_recipe(overrides, choices).items():
+            raw[group] = section
+        typed = {override.key for override in overrides}
+        for group in ("optimizer", "scheduler", "model", "strategy"):
+            drop_foreign_defaults(raw, group, choices[group], typed)
+        for group in given:
+            choices[group] = "python"
+            raw[group] = {}
+        return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
+
+    def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:
+        """Where the command replaces a recipe's option, the values that the recipe gave that option must go."""
+        picked = [o.key for o in overrides if o.key in GROUPS and o.key != "experiment"]
+        if not choices["experiment"] or not picked:
+            return {}
+        recipe = self.load([Override("experiment", choices["experiment"])]).hydra.runtime.choices
+        replaced = [key for key in picked if recipe[key] != choices[key] and key not in ("split", "task")]
+        if not replaced:
+            return {}
+        plain = _without_hydra(self.load([o for o in overrides if o.key != "experiment"]))
+        return {group: plain[group] for group in replaced}
+
+
+def _without_hydra(whole: DictConfig) -> dict[str, Any]:
+    raw: dict[str, Any] = OmegaConf.to_container(whole)  # type: ignore[assignment]
+    del raw["hydra"]
+    return raw
+
+
+@contextlib.contextmanager
+def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:…}` resolve, and leaves a calling Hydra application its own config."""
+    holder = HydraConfig.instance()
+    callers = holder.cfg
+    with open_dict(whole):
+        holder.set_config(whole)
+    try:
+        yield
+    finally:
+        holder.cfg = callers
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if not error.options:
+            raise ConfigError(str(error).splitlines()[0]) from None
+        raise ConfigError(f"There is no option {group}={option}. {suggest(option, error.options)}") from None
+    except OverrideParseException as error:
+        raise ConfigError(f"Cannot read {error.override.lstrip('+')}. Put the value in quotes.") from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        text = str(error).replace("++", "")
+        if swept := re.match(r"Ambiguous value for argument '(.*)'", text):
+            raise ConfigError(f"{swept[1]} has several values. Write a list as [a,b].") from None
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise ConfigError(" ".join(f"{text}{cause}".split("full_key")[0].split())) from None

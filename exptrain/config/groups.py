@@ -1,0 +1,13 @@
+"""The config groups, and where their packaged options lie."""
+
+from pathlib import Path
+
+GROUPS = ("strategy", "data", "split", "model", "task", "optimizer", "scheduler", "experiment")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# In a checkout conf/ lies beside the package; in a wheel, inside it.
+PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def packaged_options(group: str) -> list[str]:
+    return sorted(path.stem for path in (PACKAGED / group).glob("*.yaml"))

@@ -1,0 +1,70 @@
+"""Rewrites what users type into what Hydra's grammar demands."""
+
+import re
+from dataclasses import dataclass
+
+from exptrain.config.groups import GROUPS
+from exptrain.errors import ConfigError
+
+# Values made only of these need no quotes in Hydra's grammar.
+_PLAIN = re.compile(r"[\w/\-+.$%*@?|: \t]*", re.ASCII)
+_SWEEP_FUNCTION = re.compile(r"(range|choice|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: str | None
+    """None deletes the key."""
+
+    @classmethod
+    def parse(cls, word: str) -> "Override":
+        key, equals, value = word.partition("=")
+        if key.startswith("~"):
+            return cls(key[1:], None)
+        if not equals or not key.lstrip("+"):
+            raise ConfigError(f"{word!r} is not an override. Write KEY=VALUE, such as trainer.epochs=3.")
+        return cls(key.lstrip("+"), value)
+
+    @property
+    def picks_option(self) -> bool:
+        return self.key in GROUPS or "/" in self.key
+
+    def for_hydra(self) -> str:
+        """A `+` is never needed and never wrong: keys are checked after composition, with better errors."""
+        if self.value is None:
+            return f"~{self.key}"
+        if self.picks_option:
+            return f"{self.key}={self.value}"
+        return f"++{self.key}={_quoted(self.value)}"
+
+
+def _quoted(value: str) -> str:
+    """Quotes names such as `CO(GT)` or `Température`, alone, in lists and in sweeps."""
+    items = _split_at_commas(value)
+    if len(items) > 1:
+        return ",".join(_quoted(item.strip()) for item in items)
+    is_hydras_own = value.startswith(("'", '"', "{")) or "${" in value or _SWEEP_FUNCTION.fullmatch(value)
+    if is_hydras_own or _PLAIN.fullmatch(value):
+        return value
+    if value.startswith("[") and value.endswith("]"):
+        return f"[{_quoted(value[1:-1].strip())}]"
+    # In a quoted value, backslashes escape only where they precede a quote.
+    escaped = re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), value)
+    return f"'{escaped}'"
+
+
+def _split_at_commas(value: str) -> list[str]:
+    items, depth, quote = [""], 0, ""
+    for character in value:
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "'\"" and items[-1].rstrip()[-1:] in ("", *"[{(,:"):
+            quote = character
+        elif character == "," and depth == 0:
+            items.append("")
+            continue
+        else:
+            depth += (character in "([{") - (character in ")]}")
+        items[-1] += character
+    return items

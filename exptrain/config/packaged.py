@@ -1,0 +1,55 @@
+"""What the packaged YAML files say about a config, known without importing torch."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from exptrain.config.groups import PACKAGED, packaged_options
+from exptrain.config.settings import Settings
+from exptrain.errors import ConfigError, suggest
+
+
+@functools.cache
+def option_defaults(group: str, option: str | None) -> dict[str, Any]:
+    path = PACKAGED / group / f"{option}.yaml"
+    if not path.is_file():
+        return {}
+    values: dict[str, Any] = OmegaConf.to_container(OmegaConf.load(path))  # type: ignore[assignment]
+    return values[group] if path.read_text().startswith("# @package _global_") else values
+
+
+def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, typed: Collection[str]) -> None:
+    """When `_target_` names another class, removes the arguments that were meant for the packaged one."""
+    defaults, section = option_defaults(group, option), raw.get(group)
+    if not isinstance(section, dict) or section.get("_target_") == defaults.get("_target_"):
+        return
+    for name, value in defaults.items():
+        is_general = name in ("_target_", "lr", "interval", "workers")
+        if not is_general and f"{group}.{name}" not in typed and section.get(name) == value:
+            section.pop(name, None)
+
+
+def check_arguments(settings: Settings) -> None:
+    """Refuses keys that a packaged option does not have. Other targets are checked when they are built."""
+    sections = {
+        "data": settings.data,
+        "model": settings.model,
+        "scheduler": settings.scheduler.spec,
+        "strategy": settings.strategy.model_dump(exclude_unset=True),
+    }
+    for group, section in sections.items():
+        option = settings.choices.get(group)
+        defaults = option_defaults(group, option)
+        target = section.get("_target_")
+        if not defaults or target != defaults["_target_"] or not str(target or "exptrain.").startswith("exptrain."):
+            continue
+        for name in section.keys() - defaults.keys():
+            raise ConfigError(f"{group}={option} has no key {group}.{name}. {_hint(group, name, defaults)}")
+
+
+def _hint(group: str, name: str, defaults: dict[str, Any]) -> str:
+    if owners := [option for option in packaged_options(group) if name in option_defaults(group, option)]:
+        return f"It belongs to {group}={' or '.join(owners)}."
+    return suggest(name, (key for key in defaults if key != "_target_"))

@@ -1,0 +1,79 @@
+"""A resolved config in two forms: the one that runs, and the one that is safe to store."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from exptrain.config.settings import Settings, check
+from exptrain.errors import ConfigError
+
+_URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URI_SECRET = re.compile(r"([?&][\w-]*(?:password|pwd|token|secret|key|sig)[\w-]*=)([^&\s]+)", re.IGNORECASE)
+HIDDEN = "***"
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    stored: dict[str, Any]
+    """Resolved, except that values from the environment stay `${oc.env:…}` and URIs lose their logins."""
+    from_environment: dict[str, str]
+    """The variables that the config read."""
+
+
+def resolve(raw: dict[str, Any]) -> Config:
+    root = OmegaConf.create(raw)
+    read: list[tuple[str, str]] = []
+
+    def noting_env(name: str, *default: Any) -> str | None:
+        value = oc.env(name, *default)
+        read.append((name, str(value)))
+        return value
+
+    def walk(node: Any, written: Any, key: str) -> tuple[Any, Any]:
+        if isinstance(written, dict):
+            pairs = {name: child(node, name, written[name], f"{key}{name}") for name in written}
+            return {n: pair[0] for n, pair in pairs.items()}, {n: pair[1] for n, pair in pairs.items()}
+        items = [child(node, index, item, f"{key}{index}") for index, item in enumerate(written)]
+        return [item[0] for item in items], [item[1] for item in items]
+
+    def child(parent: Any, name: Any, written: Any, key: str) -> tuple[Any, Any]:
+        if written == "???":
+            example = "._target_=mine.MyDataset" if key == "data.train" else "=…"
+            raise ConfigError(f"{key} has no value. Add {key}{example} to the command.")
+        if isinstance(written, dict | list):
+            return walk(parent[name], written, f"{key}.")
+        reads_before = len(read)
+        try:
+            value = parent[name]
+            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{key}={written}: {str(error).splitlines()[0]}") from None
+        if len(read) > reads_before:
+            return value, without_login(written)
+        return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else value
+
+    OmegaConf.register_new_resolver("oc.env", noting_env, replace=True)
+    try:
+        values, stored = walk(root, raw, "")
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+    return Config(check(values), stored, dict(read))
+
+
+def without_login(text: str) -> str:
+    """`text` with the credentials of any URI in it hidden."""
+    return _URI_SECRET.sub(rf"\1{HIDDEN}", _URI_LOGIN.sub(f"{HIDDEN}@", text))
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

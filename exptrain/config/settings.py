@@ -1,0 +1,161 @@
+"""A run's settings, typed and frozen. Their defaults are in conf/."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from exptrain.errors import ConfigError, suggest
+
+Spec = dict[str, Any]
+"""A `_target_` with its arguments, checked against the target's signature when it is built."""
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _split_size(value: Any) -> Any:
+    is_count = type(value) is int and value >= 0
+    is_fraction = type(value) is float and 0 <= value <= 1
+    if value is not None and not is_count and not is_fraction:
+        raise ValueError("should be a fraction between 0 and 1, or a whole count of rows")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+Processes = Annotated[Count, Field(le=1024)]
+Positive = Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, allow_inf_nan=False)]
+Seed = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**32)]
+SplitSize = Annotated[int | float | None, BeforeValidator(_split_size)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class Trainer(Section):
+    epochs: Count
+    batch_size: Count
+    shuffle: bool
+    precision: Literal["fp32", "fp64", "bf16"]
+    channels_last: bool
+    clip_grad_norm: Positive | None
+    validate_every_epochs: Count
+    monitor: str
+    mode: Literal["min", "max"] | None
+    patience: Count | None
+    log_every_steps: Count
+    checkpoint_every_steps: Count | None
+    checkpoint_every_seconds: Positive
+    timeout: Positive
+
+
+class Loader(Section):
+    workers: Annotated[int, Field(ge=0, le=256)]
+    depth: Annotated[Count, Field(le=1024)]
+    collate: bool
+
+
+class Split(Section):
+    kind: Literal["auto", "random", "stratified", "chronological"]
+    train: SplitSize
+    val: SplitSize
+    test: SplitSize
+    seed: Seed
+
+
+class Task(Section):
+    kind: Literal["auto", "classification", "regression"]
+    loss: Spec | None
+    step: str | None
+    outputs: Literal["logits", "probabilities"]
+
+
+class Strategy(Section):
+    """The keys that lay out processes. The others are the strategy's own arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    workers: Processes | None = None
+    threads: Processes | None = None
+    transport: Literal["auto", "shm", "gloo"] = "auto"
+
+    @property
+    def spec(self) -> Spec:
+        return dict(self.model_extra or {})
+
+
+class Scheduler(Section):
+    model_config = ConfigDict(extra="allow")
+
+    interval: Literal["step", "epoch", "validation"] = "epoch"
+
+    @property
+    def spec(self) -> Spec:
+        return dict(self.model_extra or {})
+
+
+class Tracking(Section):
+    enabled: bool
+    uri: str | None
+    experiment: Annotated[str, Field(min_length=1, max_length=250)]
+    run_name: str | None
+    wait: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Settings(Section):
+    choices: dict[str, str]
+    """The option taken in each group, such as `{"strategy": "ddp_cpu"}`."""
+    seed: Seed
+    data: Spec
+    split: Split
+    model: Spec
+    task: Task
+    optimizer: Spec
+    scheduler: Scheduler
+    strategy: Strategy
+    trainer: Trainer
+    loader: Loader
+    tracking: Tracking
+
+
+def check(config: dict[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(config)
+    except ValidationError as error:
+        problems = error.errors()
+        raise ConfigError("\n".join(_explain(problem) for problem in problems[:5])) from None
+
+
+def explain_value(key: str, problem: Any) -> str:
+    """One of pydantic's complaints about a value, in the user's terms."""
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    text = f"{key}={problem['input']}: {reason}."
+    if problem["type"] == "literal_error":
+        options = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        hint = suggest(str(problem["input"]), options)
+        return f"{text} {hint}" if hint.endswith("?") else text
+    return text
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for name, field in Settings.model_fields.items():
+        inner = getattr(field.annotation, "model_fields", None)
+        keys += [f"{name}.{key}" for key in inner] if inner else [name]
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{key} is missing. Give it a value."
+    if problem["type"] != "extra_forbidden":
+        return explain_value(key, problem)
+    if isinstance(problem["input"], dict) and problem["input"]:
+        key = f"{key}.{next(iter(problem['input']))}"
+    same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
+    hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known_keys())
+    return f"There is no key {key}. {hint}"

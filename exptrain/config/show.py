@@ -1,0 +1,37 @@
+"""Hydra's flags that print something instead of training."""
+
+import argparse
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from omegaconf import OmegaConf
+
+from exptrain.config.compose import PRIMARY, Composer, explained
+from exptrain.config.overrides import Override
+from exptrain.errors import ConfigError, suggest
+
+
+def show(options: argparse.Namespace) -> None:
+    composer = Composer(options.config_dir)
+    hydra = Hydra("exptrain", composer.loader)
+    if options.shell_completion:
+        hydra.shell_completion(PRIMARY, options.overrides)
+        return
+    words = [Override.parse(word).for_hydra() for word in options.overrides]
+    with explained():
+        if options.hydra_help:
+            hydra.hydra_help(PRIMARY, get_args_parser(), options)
+        elif options.info:
+            hydra.show_info(options.info, PRIMARY, words)
+        elif options.cfg != "job":
+            hydra.show_cfg(PRIMARY, words, options.cfg, options.package, options.resolve)
+        else:
+            _show_job(composer.compose(options.overrides).config.stored, options.package)
+
+
+def _show_job(config: dict[str, object], package: str | None) -> None:
+    """As the run would store it, which Hydra's own composition is not quite."""
+    shown = OmegaConf.select(OmegaConf.create(config), package or "", default=ConfigError)
+    if shown is ConfigError:
+        raise ConfigError(f"--package {package}: there is no such key. {suggest(package or '', config)}")
+    print(OmegaConf.to_yaml(shown).rstrip() if OmegaConf.is_config(shown) else shown)

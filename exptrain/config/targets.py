@@ -1,0 +1,125 @@
+"""Builds what a `_target_` names, with errors that name the key."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+import traceback
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from exptrain.config.settings import Spec, explain_value
+from exptrain.errors import ConfigError, ExptrainError, suggest
+from exptrain.failure import ChildFailed, describe
+
+
+def build(spec: Spec, key: str, **offered: Any) -> Any:
+    """Calls the target with the spec's arguments, and with those of `offered` that it asks for by name."""
+    call = bind(spec, key, **offered)
+    if spec.get("_partial_"):
+        return call
+    for name, parameter in _parameters(call.func).items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_named and parameter.default is parameter.empty and name not in call.keywords and not call.args:
+            raise ConfigError(f"{spec['_target_']} needs {name}. Add {key}.{name}=… to the command.")
+    with blamed_on(f"{key} ({spec['_target_']})"):
+        return call()
+
+
+def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
+    """The target with its arguments built and checked, but not yet called."""
+    if not isinstance(spec.get("_target_"), str):
+        raise ConfigError(f"{key}._target_ must name a class or function, such as mine.Net.")
+    target = locate(spec["_target_"], f"{key}._target_")
+    parameters = _parameters(target)
+    takes_anything = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    arguments = {name: value for name, value in offered.items() if name in parameters}
+    for name, value in spec.items():
+        if name in ("_target_", "_partial_", "_args_", "_convert_"):
+            continue
+        if name not in parameters and not takes_anything:
+            hint = suggest(name, parameters.keys() - offered.keys() - {"params", "optimizer"})
+            raise ConfigError(f"{key}.{name}: {spec['_target_']} takes no such argument. {hint}")
+        arguments[name] = _built(value, f"{key}.{name}")
+        if spec["_target_"].startswith("exptrain."):
+            arguments[name] = _as_annotated(target, name, arguments[name], f"{key}.{name}")
+    return functools.partial(target, *_built(spec.get("_args_", []), f"{key}._args_"), **arguments)
+
+
+def locate(path: str, key: str) -> Callable[..., Any]:
+    """The class or function at a dotted path. Modules in the working directory count."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    found: Any = None
+    parts = path.split(".")
+    if not all(part.isidentifier() for part in parts):
+        raise ConfigError(f"{key}={path} is not a dotted name. For the class Net in mine.py, write mine.Net.")
+    for depth, part in enumerate(parts):
+        if depth and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        name = ".".join(parts[: depth + 1])
+        with blamed_on(f"{key}: importing {name}"):
+            try:
+                found = importlib.import_module(name)
+            except ModuleNotFoundError as error:
+                if error.name != name:
+                    raise
+                raise ConfigError(f"{key}={path}: {_absent(found, part)}") from None
+    if not callable(found):
+        raise ConfigError(f"{key}={path} is not a class or function.")
+    return found  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Turns what the user's code raises before training into a config error about `what`."""
+    try:
+        yield
+    except (ExptrainError, ChildFailed):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        raise ConfigError(f"{what} failed with {describe(error)}") from error
+
+
+def _absent(owner: Any, name: str) -> str:
+    if owner is None:
+        nearby = [module.name for module in pkgutil.iter_modules([str(Path.cwd())])]
+        return f"there is no module {name}, installed or in {Path.cwd()}. {suggest(name, nearby)}"
+    public = [member for member in dir(owner) if not member.startswith("_")]
+    return f"{owner.__name__} has no {name}. {suggest(name, public)}"
+
+
+def _built(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        if "_target_" in value:
+            return build(value, key)
+        return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_built(item, f"{key}.{index}") for index, item in enumerate(value)]
+    return value
+
+
+def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(target).parameters)
+    except ValueError:  # Some functions written in C have no signature.
+        return {}
+
+
+def _as_annotated(target: Callable[..., Any], name: str, value: Any, key: str) -> Any:
+    """Our own readers, models and strategies state their ranges in their annotations."""
+    function = target.__init__ if inspect.isclass(target) else target
+    annotation = typing.get_type_hints(function, include_extras=True).get(name, Any)
+    lenient = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    try:
+        return TypeAdapter(annotation, config=lenient).validate_python(value)
+    except ValidationError as error:
+        raise ConfigError(explain_value(key, error.errors()[0] | {"input": value})) from None

@@ -1,0 +1,93 @@
+"""What every reader returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+class Batched(Dataset[Any]):
+    """A data set that makes a whole batch in one go, and draws no random numbers."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Fresh tensors, which the model may change in place."""
+        raise NotImplementedError
+
+    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
+        return tuple(tensor[0] for tensor in self.batch(torch.tensor([row])))
+
+    def shuffled(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        """An epoch's order. Data on disk may prefer one that is kinder to it."""
+        return _shuffled(rows, generator)
+
+
+class Tensors(Batched):
+    """Samples that lie ready in memory."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return tuple([tensor.index_select(0, rows) for tensor in self.tensors])
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a map-style data set, in the data's own order."""
+
+    dataset: Any
+    rows: Tensor
+
+    @classmethod
+    def whole(cls, dataset: Any) -> "Part":
+        return cls(dataset, torch.arange(len(dataset)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def shuffled(self, generator: torch.Generator) -> Tensor:
+        if isinstance(self.dataset, Batched):
+            return self.dataset.shuffled(self.rows, generator)
+        return _shuffled(self.rows, generator)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Who each row of the training data set belongs to: a file, a series, a value of a column."""
+
+    names: list[str]
+    of_row: Tensor
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Part
+    val: Part
+    test: Part
+    task: str
+    """The task that the targets are prepared for."""
+    classes: list[Any] | None = None
+    """The user's label behind each output."""
+    groups: Groups | None = None
+    sizes: dict[str, Any] = field(default_factory=dict)
+    """Values for a model's `from_data` arguments, where the first sample does not tell them."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """What was fitted on the training part, as JSON. It is saved with the model."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about how the data was read."""
+
+    def parts(self) -> Iterator[tuple[str, Part]]:
+        yield from (("train", self.train), ("val", self.val), ("test", self.test))
+
+
+def _shuffled(rows: Tensor, generator: torch.Generator) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=generator)]

@@ -1,0 +1,79 @@
+"""From rows of a data set to a batch that the model can take."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from exptrain import seeds
+from exptrain.data.base import Batched
+from exptrain.data.streams import streams_of
+from exptrain.errors import ConfigError
+
+
+class BatchReader:
+    """Reads batches whose content is a pure function of seed, epoch and row, whoever reads them."""
+
+    def __init__(self, dataset: Any, name: str, seed: int, dtype: torch.dtype, *, collate: bool) -> None:
+        self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
+        is_batched = isinstance(dataset, Batched)
+        self._in_one_go = is_batched and collate
+        self._streams = [] if is_batched else streams_of(dataset)
+        self.drawn_from: set[int] = set()
+        """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
+
+    def read(self, rows: Tensor, epoch: int) -> Any:
+        """The collated batch, or the list of samples if `collate` is off."""
+        if self._in_one_go:
+            return cast(self.dataset.batch(rows), self.dtype)
+        samples = self._samples(rows.tolist(), epoch)
+        if not self.collate:
+            return [cast(sample, self.dtype) for sample in samples]
+        try:
+            return cast(default_collate(samples), self.dtype)
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(
+                f"The {self.name} samples in rows {rows[:8].tolist()}{'…' * (len(rows) > 8)} cannot be stacked "
+                f"into a batch ({error}). Return tensors of one shape, or set loader.collate=false."
+            ) from error
+
+    def _samples(self, rows: list[int], epoch: int) -> list[Any]:
+        while True:
+            idle = [index for index in range(len(self._streams)) if index not in self.drawn_from]
+            before = [self._streams[index].state() for index in idle]
+            samples = self._fetch(rows, epoch)
+            woken = {i for i, state in zip(idle, before, strict=True) if self._streams[i].state() != state}
+            if not woken:
+                return samples
+            self.drawn_from |= woken
+
+    def _fetch(self, rows: list[int], epoch: int) -> list[Any]:
+        if not self.drawn_from and callable(getattr(self.dataset, "__getitems__", None)):
+            return self.dataset.__getitems__(rows)  # type: ignore[no-any-return]
+        samples = []
+        for row in rows:
+            for index in self.drawn_from:
+                self._streams[index].seed(seeds.derive("sample", self.seed, self.name, epoch, row, index))
+            try:
+                samples.append(self.dataset[row])
+            except Exception as error:
+                error.add_note(f"reading row {row} of the {self.name} data")
+                raise
+        return samples
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """`value` with its floating-point tensors in `dtype`. All else, such as token ids, is left alone."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return cast(torch.from_numpy(value.copy()), dtype)
+    if type(value) in (tuple, list):
+        return type(value)([cast(item, dtype) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(cast(item, dtype) for item in value)
+    if type(value) is dict:
+        return {name: cast(item, dtype) for name, item in value.items()}
+    return value

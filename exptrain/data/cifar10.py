@@ -1,0 +1,28 @@
+"""CIFAR-10, through torchvision, which checks the files' checksums before it unpickles them."""
+
+from typing import Any
+
+import torch
+
+from exptrain.data.base import Data
+from exptrain.data.download import download
+from exptrain.data.paths import existing
+from exptrain.data.pixels import Labelled, labelled_images
+from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError
+
+
+def read(split: Splitter, path: str | None = None) -> Data:
+    from torchvision.datasets import CIFAR10
+
+    root = download("CIFAR10") if path is None else existing(path).resolve()
+    root = root.parent if root.name == CIFAR10.base_folder else root
+    try:
+        train, test = CIFAR10(str(root), train=True), CIFAR10(str(root), train=False)
+    except RuntimeError:
+        raise ConfigError(f"data.path: {root} does not hold an undamaged {CIFAR10.base_folder} folder.") from None
+    return labelled_images(_labelled(train), _labelled(test), train.classes, split)
+
+
+def _labelled(dataset: Any) -> Labelled:
+    return torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(dataset.targets)

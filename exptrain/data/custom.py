@@ -1,0 +1,119 @@
+"""The user's own map-style data sets."""
+
+import functools
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from exptrain.data.base import Batched, Data, Groups, Tensors
+from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
+from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError
+from exptrain.process import isolated
+
+
+def read(
+    split: Splitter,
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    classes: Literal["scan"] | list[Any] | None = None,
+    *,
+    task: str = "auto",
+    model_needs_sizes: bool = False,
+    ignored_label: int = -100,
+) -> Data:
+    members = [_usable(member, "data.train") for member in (train if _is_list_of_sets(train) else [train])]
+    train = _joined(members)
+    val, test = (
+        None if given is None else _usable(given, key) for given, key in ((val, "data.val"), (test, "data.test"))
+    )
+    label, is_whole = isolated(lambda: _first_target(train))
+    if task == "auto":
+        task = "classification" if is_whole else "regression"
+
+    train_labels = functools.cache(lambda: read_labels(train))
+    cut = split.cut(
+        len(train),
+        labels=lambda: as_codes(train_labels(), "split=stratified"),
+        own_val=val is not None,
+        own_test=test is not None,
+    )
+    datasets = [train, val, test]
+    # A model of the user's own gets whole numbers as they are, as it would in plain PyTorch.
+    must_scan = classes is None and label is not None and (model_needs_sizes or isinstance(label, str))
+    if task != "classification" and classes is not None:
+        raise ConfigError(f"data.classes does not apply to task={task}.")
+    if task == "classification" and (must_scan or classes == "scan"):
+        others = [label for part in (val, test) if part is not None for label in read_labels(part)]
+        classes = find_classes(train_labels() + others, ignored_label)
+    if isinstance(classes, list):
+        datasets = [None if part is None else relabelled(part, classes, ignored_label) for part in datasets]
+    return Data(
+        *cut.of(datasets[0], val=datasets[1], test=datasets[2]),
+        task=task,
+        classes=classes if isinstance(classes, list) else None,
+        groups=_groups(members),
+    )
+
+
+def _is_list_of_sets(value: Any) -> bool:
+    """A plain list may also be a data set itself: of pairs, or of dicts."""
+    is_sample = (tuple, list, dict, torch.Tensor, np.ndarray)
+    return isinstance(value, list) and bool(value) and all(_is_set(v) and not isinstance(v, is_sample) for v in value)
+
+
+def _is_set(value: Any) -> bool:
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__")
+
+
+def _usable(dataset: Any, key: str) -> Any:
+    if isinstance(dataset, dict | str):
+        raise ConfigError(f"{key} needs a class to build, such as {key}._target_=mine.Signals.")
+    if isinstance(dataset, IterableDataset) or not _is_set(dataset):
+        raise ConfigError(f"{key} is a {type(dataset).__name__}; it must be a Dataset with __len__ and __getitem__.")
+    if len(dataset) == 0:
+        raise ConfigError(f"{key} ({type(dataset).__name__}) has no samples. Check its arguments and paths.")
+    if type(dataset) is Subset and isinstance(whole := _usable(dataset.dataset, key), Tensors):
+        return Rows(whole, torch.as_tensor(dataset.indices))
+    # A subclass that leaves `__getitem__` alone is as plain as TensorDataset itself.
+    is_plain = type(dataset).__getitem__ is TensorDataset.__getitem__
+    return Tensors(*dataset.tensors) if is_plain else dataset
+
+
+class Rows(Batched):
+    """A `Subset` of tensors, without a copy."""
+
+    def __init__(self, whole: Tensors, rows: torch.Tensor) -> None:
+        self.whole, self.rows = whole, rows % len(whole)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.whole.batch(self.rows[rows])
+
+
+def _joined(members: list[Any]) -> Any:
+    return members[0] if len(members) == 1 else ConcatDataset(members)
+
+
+def _groups(members: list[Any]) -> Groups | None:
+    if len(members) == 1:
+        return None
+    of_row = torch.arange(len(members)).repeat_interleave(torch.tensor([len(member) for member in members]))
+    return Groups([str(index) for index in range(len(members))], of_row)
+
+
+def _first_target(dataset: Any) -> tuple[Any, bool]:
+    """The first target's label, if it is one, and whether its type is that of classes."""
+    sample = dataset[0]
+    if not isinstance(sample, tuple | list) or len(sample) != 2:
+        return None, False
+    target = sample[1]
+    if isinstance(target, torch.Tensor):
+        return as_label(target), not target.is_floating_point() and not target.is_complex()
+    is_plain = isinstance(target, int | float | str | np.ndarray | np.generic)
+    return as_label(target), is_plain and np.asarray(target).dtype.kind in "biuU"

@@ -1,0 +1,15 @@
+"""scikit-learn's 1,797 handwritten digits of 8×8 pixels, which need no download."""
+
+import torch
+
+from exptrain.data.base import Data
+from exptrain.data.pixels import labelled_images
+from exptrain.data.split import Splitter
+
+
+def read(split: Splitter) -> Data:
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    images = torch.from_numpy(pixels).to(torch.uint8).view(-1, 1, 8, 8)
+    return labelled_images((images, torch.from_numpy(labels).long()), None, range(10), split)

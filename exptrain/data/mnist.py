@@ -1,0 +1,67 @@
+"""MNIST and Fashion-MNIST, from their four IDX files."""
+
+import gzip
+import math
+import zlib
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from exptrain.data.base import Data
+from exptrain.data.download import download
+from exptrain.data.paths import download_folder, existing
+from exptrain.data.pixels import Labelled, labelled_images
+from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError
+
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+
+
+def read(split: Splitter, name: Literal["MNIST", "FashionMNIST"], path: str | None = None) -> Data:
+    if path is not None:
+        files = _find(existing(path), name)
+    else:
+        packaged = _find(DEBIAN_FASHION_MNIST, name) if name == "FashionMNIST" else None
+        files = packaged or _find(download_folder(), name) or _find(download(name), name)
+    if not files:
+        raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
+    train, test = _labelled(*files[:2]), _labelled(*files[2:])
+    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split)
+
+
+def _find(root: Path, name: str) -> list[Path] | None:
+    """The four files, in `root` itself or where torchvision puts them."""
+    for folder in (root, root / "raw", root / name / "raw"):
+        found = [_spelling_on_disk(folder, file) for file in _FILES]
+        if all(found):
+            return [file for file in found if file]
+    return None
+
+
+def _spelling_on_disk(folder: Path, file: str) -> Path | None:
+    spellings = (file, f"{file}.gz", file.replace("-idx", ".idx"))
+    return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
+
+
+def _labelled(images_file: Path, labels_file: Path) -> Labelled:
+    images, labels = _idx(images_file, dimensions=3), _idx(labels_file, dimensions=1)
+    if len(images) != len(labels):
+        raise ConfigError(f"{images_file} has {len(images):,} images, but {labels_file} {len(labels):,} labels.")
+    return images.unsqueeze(1), labels.long()
+
+
+def _idx(file: Path, dimensions: int) -> torch.Tensor:
+    damaged = ConfigError(f"{file} is damaged, or is no IDX file. Fetch it again.")
+    content = file.read_bytes()
+    try:
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (OSError, EOFError, zlib.error):
+        raise damaged from None
+    header = 4 + 4 * dimensions
+    shape = [int.from_bytes(content[at : at + 4], "big") for at in range(4, header, 4)]
+    if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) != header + math.prod(shape):
+        raise damaged
+    return torch.from_numpy(np.frombuffer(content, np.uint8, offset=header).reshape(shape).copy())

@@ -1,0 +1,51 @@
+"""Labelled images that are held as bytes, and standardised a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exptrain.data.base import Batched, Data
+from exptrain.data.split import Splitter
+
+Labelled = tuple[Tensor, Tensor]
+"""Images of shape (count, channels, height, width) and type uint8, and their classes."""
+
+
+class Pixels(Batched):
+    def __init__(self, labelled: Labelled, mean: Tensor, deviation: Tensor) -> None:
+        self.images, self.labels = labelled
+        self.mean, self.deviation = mean.view(-1, 1, 1), deviation.view(-1, 1, 1)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        images = self.images.index_select(0, rows).float().sub_(self.mean).div_(self.deviation)
+        return images, self.labels.index_select(0, rows)
+
+
+def labelled_images(train: Labelled, test: Labelled | None, classes: Sequence[Any], split: Splitter) -> Data:
+    images, labels = train
+    cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
+    mean, deviation = _channel_moments(images, cut.train)
+    own_test = None if test is None else Pixels(test, mean, deviation)
+    return Data(
+        *cut.of(Pixels(train, mean, deviation), test=own_test),
+        task="classification",
+        classes=list(classes),
+        preprocessing={"mean": mean.tolist(), "deviation": deviation.tolist()},
+    )
+
+
+def _channel_moments(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """From a histogram of each channel, which is exact and needs no copy in floating point."""
+    counts = torch.zeros(images.shape[1], 256, dtype=torch.float64)
+    for some in rows.split(2048):
+        for channel, pixels in enumerate(images.index_select(0, some).unbind(1)):
+            counts[channel] += torch.bincount(pixels.flatten(), minlength=256)
+    shares, values = counts / counts.sum(1, keepdim=True), torch.arange(256.0, dtype=torch.float64)
+    mean = shares @ values
+    deviation = (shares @ values**2 - mean**2).clamp(min=0).sqrt()
+    return mean.float(), deviation.where(deviation > 0, 1.0).float()

@@ -1,0 +1,98 @@
+"""Cuts rows into training, validation and test parts."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from exptrain import seeds
+from exptrain.config.settings import Split
+from exptrain.data.base import Part
+from exptrain.errors import ConfigError
+
+
+class Cut(NamedTuple):
+    train: Tensor
+    val: Tensor
+    test: Tensor
+
+    def of(self, dataset: Any, *, val: Any = None, test: Any = None) -> tuple[Part, Part, Part]:
+        """The three parts of `dataset`; `val` and `test` are data sets that came as parts of their own."""
+        return (
+            Part(dataset, self.train),
+            Part(dataset, self.val) if val is None else Part.whole(val),
+            Part(dataset, self.test) if test is None else Part.whole(test),
+        )
+
+
+class Splitter:
+    """Readers call this before they fit anything, so that they can fit on the training part alone."""
+
+    def __init__(self, settings: Split) -> None:
+        self.settings = settings
+        self.kind: str = settings.kind
+        """The kind that was used, once `auto` is settled."""
+        self.notes: list[str] = []
+
+    def cut(
+        self,
+        count: int,
+        *,
+        suggested: str = "random",
+        labels: Callable[[], Tensor] | None = None,
+        own_val: bool = False,
+        own_test: bool = False,
+        held_out: float = 0.1,
+    ) -> Cut:
+        """`labels` gives each row's class, and is called only if needed. `held_out` is the default fraction."""
+        self.kind = suggested if self.settings.kind == "auto" else self.settings.kind
+        val = self._size("val", count, own_val, held_out)
+        test = self._size("test", count, own_test, held_out)
+        train = self._train_size(count, val, test)
+        if self.kind == "chronological":
+            return Cut(*torch.arange(train + val + test).split([train, val, test]))
+        order = torch.randperm(count, generator=seeds.generator("split", self.settings.seed))
+        if self.kind == "stratified":
+            if labels is None:
+                raise ConfigError("split=stratified needs one class for each sample. Use split=random.")
+            order = _evenly_by_class(order, labels())
+        # The test part comes first, so that it stays the same when the other two change size.
+        parts = order[: test + val + train].split([test, val, train])
+        return Cut(*(rows.sort().values for rows in reversed(parts)))
+
+    def _size(self, name: str, count: int, is_own: bool, default: float) -> int:
+        asked = getattr(self.settings, name)
+        if not is_own:
+            return _rows(default if asked is None else asked, count)
+        note = f"The data brings its own {name} part, which is kept as it is; split.{name} does not apply."
+        if asked is not None and note not in self.notes:
+            self.notes.append(note)
+        return 0
+
+    def _train_size(self, count: int, val: int, test: int) -> int:
+        asked, rest = self.settings.train, count - val - test
+        train = rest if asked is None else _rows(asked, count)
+        if isinstance(asked, float) and 0 < train - rest <= 1:  # Three fractions may all round up.
+            train = rest
+        if not 0 < train <= rest:
+            raise ConfigError(
+                f"The data has {count:,} rows, which cannot be cut into {max(train, 0):,} for training, "
+                f"{val:,} for validation and {test:,} for testing. Change split.train, split.val or split.test."
+            )
+        return train
+
+
+def _rows(size: float, count: int) -> int:
+    if isinstance(size, int):
+        return size
+    return max(round(size * count), 1) if size else 0
+
+
+def _evenly_by_class(order: Tensor, labels: Tensor) -> Tensor:
+    """`order` rearranged so that any stretch of it holds the classes in their overall proportions."""
+    by_class = order[labels[order].argsort(stable=True)]
+    counts = labels[by_class].unique_consecutive(return_counts=True)[1]
+    starts = (counts.cumsum(0) - counts).repeat_interleave(counts)
+    place = (torch.arange(len(order), dtype=torch.float64) - starts + 0.5) / counts.repeat_interleave(counts)
+    return by_class[place.argsort(stable=True)]

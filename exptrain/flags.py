@@ -1,0 +1,50 @@
+"""The two things that a run's processes tell each other without a message: stop, and I am alive."""
+
+import mmap
+import signal
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_WORDS_PER_CACHE_LINE = 16
+
+
+def _shared_words(count: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, 8 * count)).cast("q")
+
+
+class StopFlag:
+    """The signal that asked the run to stop, or 0. Any process may raise it; the loop reads it at a merge."""
+
+    def __init__(self) -> None:
+        self._word = _shared_words(1)
+
+    @property
+    def signal(self) -> int:
+        return self._word[0]
+
+    def raise_for(self, signal_number: int, _frame: FrameType | None = None) -> None:
+        self._word[0] = self._word[0] or signal_number
+
+    def catch_signals(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self.raise_for)
+
+
+class Pulse:
+    """A rank's count of things done, and whether it is only waiting for other ranks."""
+
+    def __init__(self) -> None:
+        self._words = _shared_words(_WORDS_PER_CACHE_LINE)
+
+    @property
+    def beats(self) -> int:
+        return self._words[0]
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._words[1])
+
+    def beat(self, *, waiting: bool = False) -> None:
+        self._words[0] += 1
+        self._words[1] = waiting

@@ -1,0 +1,95 @@
+"""The cores that this process is granted, and claims on them that keep runs apart."""
+
+import contextlib
+import fcntl
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def allowed_cores() -> list[int]:
+    """The logical cores that we may run on: one of each physical core first, socket by socket, then siblings."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return in_best_order(os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1)))
+
+
+def in_best_order(cores: set[int], topology: Path = _TOPOLOGY) -> list[int]:
+    taken: dict[tuple[int, int], int] = {}
+    places = []
+    for core in sorted(cores):
+        try:
+            folder = topology / f"cpu{core}" / "topology"
+            physical = (
+                int((folder / "physical_package_id").read_text()),
+                int((folder / "core_id").read_text()),
+            )
+        except (OSError, ValueError):
+            physical = 0, core
+        taken[physical] = taken.get(physical, -1) + 1
+        places.append((taken[physical], physical[0], core))
+    return [core for *_, core in sorted(places)]
+
+
+def granted_cores() -> int:
+    """How many cores' worth of time we get, after affinity, a container's quota and Slurm."""
+    slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
+    return max(int(min(len(allowed_cores()), cpu_quota(), int(slurm) if slurm.isdigit() else math.inf)), 1)
+
+
+def cpu_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
+    quotas = [math.inf]
+    for folder in cgroup_folders("cpu", root, membership):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                quotas.append(quota / period if quota > 0 else math.inf)
+    return min(quotas)
+
+
+def cgroup_folders(
+    controller: str, root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")
+) -> Iterator[Path]:
+    """Our control group and those above it, in version 1 and 2. Any of them may set a limit."""
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (root / controllers / step for step in (group, *group.parents))
+
+
+def claim(count: int) -> list[int]:
+    """`count` cores that no other run of ours is pinned to, or none. They are ours until this process ends.
+
+    Under a quota none are claimed: other containers, which we cannot see, would pick the same ones.
+    """
+    cores = allowed_cores()
+    if not hasattr(os, "sched_setaffinity") or granted_cores() < len(cores):
+        return []
+    held: dict[int, int] = {}
+    for core in cores:
+        if len(held) < count and (descriptor := _lock(core)) is not None:
+            held[core] = descriptor
+    if len(held) == count:
+        return list(held)
+    for descriptor in held.values():
+        os.close(descriptor)
+    return []
+
+
+def _lock(core: int) -> int | None:
+    descriptor = None
+    try:
+        path = Path(tempfile.gettempdir()) / f"exptrain-{os.getuid()}-core{core}.lock"
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        if descriptor is not None:
+            os.close(descriptor)
+        return None
+    return descriptor

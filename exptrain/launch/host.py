@@ -1,0 +1,147 @@
+"""The host: the process that builds the job once, forks the ranks from it, and watches them."""
+
+import contextlib
+import functools
+import resource
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exptrain import loop
+from exptrain.checkpoint import Checkpointer
+from exptrain.config import targets
+from exptrain.config.settings import Settings
+from exptrain.errors import ConfigError
+from exptrain.events import Ended, Prepared
+from exptrain.failure import ChildFailed, Failure
+from exptrain.flags import Pulse, StopFlag
+from exptrain.launch.placement import make_world, place
+from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
+from exptrain.process import Channel, Child, Done, redirect_output
+from exptrain.strategies.base import Strategy
+from exptrain.training.feed import Feed
+from exptrain.training.job import build_job
+from exptrain.training.learner import Learner
+from exptrain.training.meter import Meter
+from exptrain.training.progress import Progress
+from exptrain.training.trial import tried
+from exptrain.training.worker import Worker
+
+_LOOK_SECONDS = 0.25
+
+
+class Host:
+    def __init__(self, settings: Settings, given: dict[str, Any], folder: Path, stop: StopFlag) -> None:
+        """Builds and checks everything. No worker has started when this fails."""
+        self._folder, self._stop = folder, stop
+        _allow_most_files()
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(True)  # A calling program may have turned it off.
+        import torch._dynamo as _  # noqa: F401  The first optimizer imports it: once here, not once in each rank.
+
+        self._job = tried(build_job(settings, given))
+        self._strategy = targets.build(settings.strategy.spec, "strategy", job=self._job)
+        if not isinstance(self._strategy, Strategy):
+            raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
+        self._placement = place(self._strategy)
+        self._world = make_world(self._strategy, self._placement, folder)
+        self._strategy.share(self._world)
+        self._feed = Feed(self._job, self._world)
+        self._pulses = [Pulse() for _ in range(self._placement.ranks)]
+
+    def run(self, runner: Channel) -> None:
+        runner.send(self._prepared())
+        runner.receive()  # The runner has opened the run, and allows training.
+        ranks: list[Child] = []
+        try:
+            for rank in range(self._placement.ranks):
+                ranks.append(Child(f"rank {rank}", functools.partial(self._work, rank)))
+            self._watch(ranks, runner)
+        finally:
+            for child in ranks:
+                child.kill()
+
+    def _work(self, rank: int, channel: Channel) -> None:
+        job, world, strategy = self._job, self._world, self._strategy
+        redirect_output(self._log(rank))
+        dump_stack_on_request()
+        self._feed.start_loaders(rank)
+        self._placement.settle_in(rank)
+        world.join(rank, self._pulses[rank])
+        meter = Meter()
+        worker = Worker(job, world, self._feed, Learner(job, meter, world.pulse), meter, self._stop, channel.send)
+        strategy.join(worker)
+        progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
+        finished = loop.train(worker, strategy, progress, Checkpointer(worker, strategy, progress))
+        worker.report(Ended(finished))
+
+    def _watch(self, ranks: list[Child], runner: Channel) -> None:
+        """Passes the ranks' events on until all are done, or one fails."""
+        watchdog = Watchdog(self._pulses, self._job.settings.trainer.timeout)
+        working = list(ranks)
+        while working:
+            ready: list[Any] = wait(working, _LOOK_SECONDS)  # type: ignore[type-var]
+            for child in ready:
+                event = child.receive()
+                if isinstance(event, Failure):
+                    raise ChildFailed(_first_cause(event, [other for other in working if other is not child], runner))
+                if isinstance(event, Done):
+                    working.remove(child)
+                else:
+                    runner.send(event)
+            stuck = watchdog.stuck_rank(ranks, [ranks.index(child) for child in working])
+            if stuck is not None:
+                raise ChildFailed(watchdog.failure(ranks[stuck], self._log(stuck)))
+
+    def _log(self, rank: int) -> Path:
+        return self._folder / "logs" / f"rank{rank}.log"
+
+    def _prepared(self) -> Prepared:
+        job, data = self._job, self._job.data
+        task = data.task if job.settings.task.kind == "auto" else job.settings.task.kind
+        return Prepared(
+            samples={name: len(part) for name, part in data.parts()},
+            task=job.settings.task.step or task,
+            split=job.split,
+            parameters=sum(tensor.numel() for tensor in job.model.parameters()),
+            workers=self._placement.ranks,
+            threads=self._placement.threads,
+            cores=self._placement.granted,
+            transport=self._world.transport,
+            steps_per_epoch=self._strategy.steps_per_epoch,
+            first_step=0,
+            preprocessing={
+                "task": task,
+                "sizes": job.sizes,
+                "classes": data.classes,
+                "data": data.preprocessing,
+            },
+            notes=job.notes,
+        )
+
+
+def _first_cause(failure: Failure, others: list[Child], runner: Channel) -> Failure:
+    """A rank's death breaks its peers' connections, and their complaint may reach us first.
+
+    Meanwhile what the other ranks had already sent, such as a checkpoint, is still passed on.
+    """
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline and (ready := wait(others, 0.05)):  # type: ignore[type-var]
+        child: Any = ready[0]
+        event = child.receive()
+        if isinstance(event, Failure | Done):
+            others.remove(child)
+        else:
+            runner.send(event)
+        if isinstance(event, Failure) and event.death and not failure.death:
+            failure = event
+    return failure
+
+
+def _allow_most_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

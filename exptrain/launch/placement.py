@@ -1,0 +1,64 @@
+"""How many processes and threads a run gets, where they run, and how they reach each other."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from exptrain.errors import ConfigError
+from exptrain.launch import cores
+from exptrain.process import c_function
+from exptrain.strategies.base import Strategy
+from exptrain.world.base import World
+from exptrain.world.gloo import GlooWorld
+from exptrain.world.shm import SharedMemoryWorld
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: int
+    threads: int
+    granted: int
+    pinned: list[int]
+    """The cores of all ranks, or none where ranks share cores with each other, with loaders or with another run."""
+
+    def settle_in(self, rank: int) -> None:
+        if self.pinned:
+            os.sched_setaffinity(0, self.pinned[rank * self.threads : (rank + 1) * self.threads])
+        torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
+        torch.set_num_threads(self.threads)
+        if mallopt := c_function("mallopt"):
+            # glibc would give large tensors back to the system after each step, and fault them in again.
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def place(strategy: Strategy) -> Placement:
+    settings, granted = strategy.job.settings, cores.granted_cores()
+    asked, loaders = settings.strategy.workers, settings.loader.workers
+    ranks = strategy.processes(asked or granted, asked=asked is not None)
+    threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
+    if ranks * threads > granted:
+        strategy.job.notes.append(
+            f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "
+            f"The run will finish, but strategy.workers={granted} would be faster."
+        )
+    return Placement(ranks, threads, granted, pinned=[] if loaders else cores.claim(ranks * threads))
+
+
+def make_world(strategy: Strategy, placement: Placement, folder: Path) -> World:
+    transport = strategy.job.settings.strategy.transport
+    if transport != "gloo" and placement.ranks > 1:
+        try:
+            return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned))
+        except (OSError, ImportError) as error:
+            if transport == "shm":
+                raise ConfigError(
+                    f"strategy.transport=shm needs a little room in /dev/shm ({error}). Raise its size "
+                    "(docker run --shm-size), or set strategy.transport=gloo."
+                ) from error
+            strategy.job.notes.append(f"/dev/shm cannot be used ({error}), so the workers merge through gloo.")
+    return World() if placement.ranks == 1 else GlooWorld(placement.ranks, folder / ".rendezvous")

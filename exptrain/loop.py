@@ -1,0 +1,52 @@
+"""The training loop. Every rank of every strategy runs it."""
+
+import itertools
+
+from exptrain.checkpoint import Checkpointer
+from exptrain.logbook import Logbook
+from exptrain.strategies.base import Strategy
+from exptrain.training.evaluation import evaluate
+from exptrain.training.progress import Progress
+from exptrain.training.worker import Worker
+
+_STOP, _SAVE = 1, 2
+
+
+def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: Checkpointer) -> bool:
+    """Trains, validates, and tests the best model. Returns False if a signal stopped it first."""
+    model, world = worker.job.model, worker.world
+    log = Logbook(worker, strategy, progress)
+    model.train()
+
+    # The first pass trains nothing: a run that was stopped during a validation still owes it.
+    for progress.step in itertools.chain([progress.step], log.timed(strategy.rounds(progress.step))):
+        log.losses_if_due()
+
+        validated = False
+        if progress.validation_is_due:
+            strategy.settle()
+            if (metrics := evaluate(worker, "val")) is not None:
+                validated = True
+                progress.add_validation(metrics)
+                log.metrics(metrics, "val/")
+                if metrics:
+                    strategy.optimization.schedule.observe(progress.monitored[-1])
+                if progress.since_best == 0:
+                    checkpoints.keep_as_best()
+
+        # Signals and clocks reach the ranks at different moments, so the ranks vote.
+        votes = world.any(_STOP * bool(worker.stop.signal) | _SAVE * checkpoints.is_due(validated=validated))
+        if votes or progress.is_over:
+            checkpoints.save()
+        if votes or progress.is_over or validated:
+            log.standing()
+        if votes & _STOP:
+            return False
+        if progress.is_over:
+            break
+
+    model.load_state_dict(world.broadcast(checkpoints.best))
+    world.barrier()
+    if (test := evaluate(worker, "test")) is not None:
+        log.result(test)
+    return test is not None

@@ -1,0 +1,1 @@
+"""Built-in models: plain `nn.Module`s that take their sizes from the data."""

@@ -1,0 +1,141 @@
+"""What a run shows: what was chosen, how it is going, and how it ended."""
+
+import contextlib
+import datetime
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.text import Text
+
+from exptrain.config.settings import Settings
+from exptrain.events import Metrics, Prepared
+from exptrain.folder import Summary
+
+_PLAIN_LINE_SECONDS = 30
+
+
+class Screen(Console):
+    """Prints text as it is, and never lets a closed terminal or pipe end a run."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        super().__init__(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def _write_buffer(self) -> None:
+        with contextlib.suppress(OSError):
+            super()._write_buffer()
+
+    def line(self, label: str, text: str, style: str = "bold") -> None:
+        printable = text.encode(self.encoding, "replace").decode(self.encoding)
+        self.print(Text.assemble((f"{label:<9} ", style), printable))
+
+
+class Terminal:
+    def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
+        self._settings, self.screen = settings, Screen(quiet=quiet)
+        self._bar: Progress | None = None
+        self._latest: dict[str, float] = {}
+        self._began = self._printed_at = time.monotonic()
+        self._first_step, self._steps_per_epoch = 0, 1
+
+    def note(self, text: str) -> None:
+        self.screen.line("note", text, "bold yellow")
+
+    def prepared(self, plan: Prepared) -> None:
+        settings, choices, line = self._settings, self._settings.choices, self.screen.line
+        sizes = ", ".join(f"{count:,} {name}" for name, count in plan.samples.items())
+        line("data", f"{choices['data']}: {sizes} ({plan.split} split)")
+        model = settings.model["_target_"] if choices["model"] == "custom" else choices["model"]
+        line("model", f"{model}: {plan.parameters:,} parameters, {settings.trainer.precision}, {plan.task}")
+        optimizer = settings.optimizer["_target_"].rpartition(".")[2]
+        scheduler = str(settings.scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
+        steps = f"{_count(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
+        line("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
+        layout = f"{_count(plan.workers, 'worker')} of {_count(plan.threads, 'thread')}"
+        if settings.loader.workers:
+            layout += f" and {_count(settings.loader.workers, 'loader')}"
+        through = {"shm": ", through shared memory", "gloo": ", through gloo"}.get(plan.transport, "")
+        line("strategy", f"{choices['strategy']}: {layout} on {_count(plan.cores, 'core')}{through}")
+        for note in plan.notes:
+            self.note(note)
+        self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
+        self._began = self._printed_at = time.monotonic()
+        if self.screen.is_terminal and not self.screen.quiet:
+            columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+            # No refreshing thread, because this process forks.
+            self._bar = Progress(*columns, console=self.screen, auto_refresh=False, transient=True)
+            self._bar.add_task("", total=settings.trainer.epochs * plan.steps_per_epoch)
+            self._bar.start()
+
+    def tick(self, step: int) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=self._status(step), refresh=True)
+        elif time.monotonic() - self._printed_at > _PLAIN_LINE_SECONDS:
+            self._print_progress(f"step {step}", self._status(step))
+
+    def metrics(self, event: Metrics) -> None:
+        self._latest |= event.values
+        if validation := {name: value for name, value in event.values.items() if name.startswith("val/")}:
+            self._print_progress(f"epoch {event.epoch}", f"{_values(validation)}  {self._pace(event.step)}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def result(self, summary: Summary) -> None:
+        line, best = self.screen.line, summary["best"]
+        early = f"; stopped early after epoch {summary['epochs']}" if summary.get("stopped_early") else ""
+        line("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
+        if summary["test"]:
+            line("test", _values(summary["test"], "test/"), "bold green")
+        spent = {name: sum(rank[f"{name}_s"] for rank in summary["ranks"]) for name in ("compute", "load", "wait")}
+        whole = sum(spent.values()) or 1.0
+        shares = ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in spent.items())
+        training = whole / len(summary["ranks"])
+        line("speed", f"{summary['samples_per_s'] or 0:,.0f} samples/s")
+        line("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
+        if spent["load"] > 0.3 * whole and training > 5 and not self._settings.loader.workers:
+            self.note("Loading takes much of the time. If cores are free, loader.workers=1 overlaps it with training.")
+
+    def files(self, folder: Path, tracking: str | None) -> None:
+        self.screen.line("files", short_path(folder))
+        if tracking:
+            self.screen.line("mlflow", tracking)
+
+    def _print_progress(self, label: str, text: str) -> None:
+        self._printed_at = time.monotonic()
+        self.screen.line(label, text, "dim")
+
+    def _status(self, step: int) -> str:
+        epoch = max(-(-step // self._steps_per_epoch), 1)
+        return f"epoch {epoch}/{self._settings.trainer.epochs}  {self._pace(step)}"
+
+    def _pace(self, step: int) -> str:
+        pieces = []
+        if "train/loss" in self._latest:
+            pieces.append(f"train/loss {self._latest['train/loss']:.4g}")
+        if "perf/samples_per_s" in self._latest:
+            pieces.append(f"{self._latest['perf/samples_per_s']:,.0f} samples/s")
+        if done := step - self._first_step:
+            remaining = self._settings.trainer.epochs * self._steps_per_epoch - step
+            seconds = round(remaining * (time.monotonic() - self._began) / done)
+            pieces.append(f"{datetime.timedelta(seconds=seconds)} left")
+        return "  ".join(pieces)
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _values(metrics: dict[str, Any], prefix: str = "") -> str:
+    return "  ".join(f"{prefix}{name} {value:.4g}" for name, value in metrics.items() if value is not None)

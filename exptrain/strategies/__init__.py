@@ -1,0 +1,1 @@
+"""Strategies: who shares weights, how long a turn is, and what a merge does."""

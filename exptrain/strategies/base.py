@@ -1,0 +1,59 @@
+"""What the loop asks of a strategy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from exptrain.training.job import Job
+from exptrain.training.optimization import Optimization
+from exptrain.training.worker import Worker
+from exptrain.world.base import World
+
+
+class Strategy:
+    """Built before the workers are forked, so each rank goes on with a copy of its own."""
+
+    worker: Worker
+    optimization: Optimization
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.steps_per_epoch = job.count_batches(len(job.data.train))
+
+    def processes(self, workers: int, *, asked: bool) -> int:
+        """How many ranks to start, given `workers` cores that the user `asked` for or that are simply there."""
+        return workers if asked else min(workers, self.steps_per_epoch)
+
+    def share(self, world: World) -> None:
+        """Before the fork: sets up the memory that the ranks will share."""
+
+    def join(self, worker: Worker) -> None:
+        """After the fork: builds what is this rank's own."""
+        self.worker = worker
+        self.optimization = Optimization(self.job, self.job.trainable(), self.steps_per_epoch)
+
+    def rounds(self, step: int) -> Iterator[int]:
+        """Trains from `step` to the end, and yields the run's step after each merge.
+
+        All ranks yield the same steps, with the same weights, and nobody writes weights until all go on.
+        """
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Before a validation or a checkpoint: finishes whatever a merge left open."""
+
+    def metrics(self) -> dict[str, float]:
+        """The strategy's own metrics since the last call, on rank 0. All ranks call it together."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the weights, on rank 0, in a form that fits any number of ranks."""
+        return {"optimizer": self.optimization.state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.optimization.load(state["optimizer"])
+
+    def epochs_from(self, step: int) -> Iterator[tuple[int, int]]:
+        """Each remaining epoch, and how many of its steps are done."""
+        first, done = divmod(step, self.steps_per_epoch)
+        for epoch in range(first, self.job.settings.trainer.epochs):
+            yield epoch, done if epoch == first else 0

@@ -1,0 +1,67 @@
+"""Averaging copies of some tensors that set out from one point."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from exptrain.strategies.flat import flat_zeros_like
+from exptrain.world.base import World
+
+
+class Drift:
+    """The weighted mean of changes from an anchor. Unlike a mean of values, it keeps what nobody changed exact."""
+
+    def __init__(self, tensors: Callable[[], list[Tensor]], *, precise: bool = False) -> None:
+        """`tensors` is asked each time, since a module may replace its own. `precise` sums in 64 bits."""
+        self._tensors = tensors
+        self.anchor = [tensor.detach().clone() for tensor in tensors()]
+        least = torch.float64 if precise else torch.float32
+        self._buffers, self.change = flat_zeros_like(self.anchor, lambda t: torch.promote_types(t.dtype, least))
+
+    @torch.no_grad()
+    def add(self, weight: float) -> None:
+        """Counts the tensors as they are now, with `weight` out of 1."""
+        for change, tensor, anchor in zip(self.change, self._tensors(), self.anchor, strict=True):
+            moved = tensor - anchor
+            # A constant mask may hold infinities, whose difference is NaN.
+            change.add_(moved if tensor.requires_grad else moved.masked_fill_(tensor == anchor, 0), alpha=weight)
+
+    def sum_over(self, world: World) -> None:
+        for buffer in self._buffers:
+            world.sum(buffer)
+
+    def move_anchor(self) -> None:
+        for anchor, change in zip(self.anchor, self.change, strict=True):
+            anchor.add_(change)
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        for tensor, anchor in zip(self._tensors(), self.anchor, strict=True):
+            tensor.copy_(anchor)
+
+    def start_over(self) -> None:
+        self.rewind()
+        for buffer in self._buffers:
+            buffer.zero_()
+
+    def average(self, world: World, weight: float) -> None:
+        """The whole merge, where each rank holds one copy."""
+        if self.anchor:
+            self.add(weight)
+            self.sum_over(world)
+            self.move_anchor()
+            self.start_over()
+
+
+def saved_buffers(model: nn.Module, *, floating: bool) -> Callable[[], list[Tensor]]:
+    """A getter for the buffers in the model's state dict: statistics if `floating`, else counters."""
+    places = [
+        (module, name)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+        and not buffer.is_sparse
+        and (buffer.is_floating_point() or buffer.is_complex()) == floating
+    ]
+    return lambda: [getattr(module, name) for module, name in places]

@@ -1,0 +1,75 @@
+"""`ddp_cpu` and `single`: the ranks share out each batch, sum their gradients and step once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from exptrain.strategies.base import Strategy
+from exptrain.strategies.drift import Drift, saved_buffers
+from exptrain.strategies.replicated import ReplicatedUpdate
+from exptrain.strategies.sliced import SlicedUpdate, can_slice
+from exptrain.training.worker import Worker
+from exptrain.world.base import World, share
+
+_SAMPLES_THAT_KEEP_A_RANK_BUSY = 4
+
+
+class Synchronous(Strategy):
+    def processes(self, workers: int, *, asked: bool) -> int:
+        batch = min(self.job.settings.trainer.batch_size, len(self.job.data.train))
+        least = _SAMPLES_THAT_KEEP_A_RANK_BUSY if self.job.settings.loader.collate else 1
+        return workers if asked else max(min(workers, batch // least), 1)
+
+    def share(self, world: World) -> None:
+        sliced = can_slice(self.job, world)
+        self.update = SlicedUpdate(self.job, world.size) if sliced else ReplicatedUpdate(self.job)
+
+    def join(self, worker: Worker) -> None:
+        self.worker = worker
+        self.optimization = self.update.join(worker, self.steps_per_epoch)
+        statistics = saved_buffers(self.job.model, floating=True)
+        self.statistics = Drift(statistics) if worker.world.size > 1 else None
+
+    def rounds(self, step: int) -> Iterator[int]:
+        for epoch, done in self.epochs_from(step):
+            order = self.worker.feed.order(epoch)
+            for weight, count, whole in self.turns(order, epoch, done):
+                self.optimization.schedule.advance_to(step)
+                self.update.step(weight, whole)
+                if self.statistics:
+                    self.statistics.average(self.worker.world, count / whole)
+                step += 1
+                yield step
+
+    def turns(self, order: Tensor, epoch: int, done: int) -> Iterator[tuple[float, int, int]]:
+        """Computes the gradient of our share of each batch. Yields its weight and size, and the batch's size."""
+        indices = range(done, self.steps_per_epoch)
+        shares = (self._share_of(self.job.batch_rows(order, index)) for index in indices)
+        size, rank = self.job.settings.trainer.batch_size, self.worker.world.rank
+        for index, batch in zip(indices, self.worker.training_batches(epoch, shares), strict=True):
+            whole = size if index < indices[-1] else len(order) - index * size
+            step = epoch * self.steps_per_epoch + index
+            yield (
+                self.worker.learner.backward(batch, whole=whole, step=step, stream=rank),
+                batch.rows.numel(),
+                whole,
+            )
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self.update.state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.update.load(state["optimizer"])
+
+    def _share_of(self, rows: Tensor) -> Tensor:
+        world, count = self.worker.world, rows.numel()
+        busy = max(min(world.size, count // self.job.traits.least_share), 1)
+        return rows[share(count, world.rank, busy)] if world.rank < busy else rows[:0]
+
+
+class Single(Synchronous):
+    """The world of one rank, which gets all the cores as threads."""
+
+    def processes(self, workers: int, *, asked: bool) -> int:
+        return 1

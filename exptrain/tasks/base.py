@@ -1,0 +1,119 @@
+"""What all tasks share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from exptrain.data.base import Data
+from exptrain.errors import ConfigError
+
+Tally = dict[str, Any]
+"""Sums over some samples. Tallies add up key by key, so metrics are exact however the samples are shared out."""
+
+
+def add_tallies(total: Tally, more: Tally) -> Tally:
+    return total | {name: total[name] + value if name in total else value for name, value in more.items()}
+
+
+class Task:
+    """`loss(model(input), target)`."""
+
+    modes: ClassVar[dict[str, str]] = {"loss": "min"}
+    """The metrics, and whether the best of each is its minimum or its maximum."""
+
+    def __init__(self, data: Data, loss: Callable[..., Tensor] | None, *, probabilities: bool, batched: bool) -> None:
+        self.data, self.probabilities, self.batched = data, probabilities, batched
+        self.criterion = self.default_loss() if loss is None else loss
+        keywords = getattr(self.criterion, "keywords", {})
+        self.sums = getattr(self.criterion, "reduction", keywords.get("reduction")) == "sum"
+        """Whether the loss is a sum over the samples, not a mean."""
+
+    def loss(self, model: nn.Module, batch: Any, count: int) -> tuple[Tensor, float]:
+        """The loss on `count` samples, and the weight that its mean was taken over."""
+        prediction, target = self._predict(model, batch)
+        return self._compare(prediction, target, count)
+
+    def measure(self, model: nn.Module, batch: Any, count: int) -> Tally:
+        prediction, target = self._predict(model, batch)
+        loss, weight = self._compare(prediction, target, count)
+        return {"loss": self.total(loss.item(), weight), "weight": weight, **self.tally(prediction, target)}
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        return {"loss": ratio(tally["loss"], tally["weight"]), **self.summarize(tally)}
+
+    def total(self, loss: float, weight: float) -> float:
+        """A loss as a sum. A mean over no weight is NaN, and adds nothing."""
+        return 0.0 if not weight else loss if self.sums else loss * weight
+
+    def default_loss(self) -> Callable[..., Tensor]:
+        raise NotImplementedError
+
+    def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Both in the shapes and types that the loss takes. Never by broadcasting."""
+        raise NotImplementedError
+
+    def weight(self, target: Tensor, count: int) -> float:
+        return count
+
+    def tally(self, prediction: Tensor, target: Tensor) -> Tally:
+        return {}
+
+    def summarize(self, tally: Tally) -> dict[str, float]:
+        return {}
+
+    def _predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise ConfigError("Each sample must be a pair (input, target). For other samples, set task.step.")
+        prediction = model(batch[0])
+        if isinstance(prediction, tuple | list):
+            prediction = prediction[0]
+        if not isinstance(prediction, Tensor):
+            raise ConfigError(f"The model returned a {type(prediction).__name__}, not a tensor. Set task.step.")
+        if prediction.dtype == torch.bfloat16:
+            prediction = prediction.float()
+        target = batch[1]
+        if not isinstance(target, Tensor):
+            target = _as_tensor(target, self.batched)
+        return self.align(prediction, target)
+
+    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+        loss = self.criterion(prediction, target)
+        if loss.numel() != 1:
+            raise ConfigError(f"task.loss gave {loss.numel()} values, not one. Use reduction=mean or sum.")
+        return loss, count if self.sums else self.weight(target, count)
+
+
+def ratio(total: float, weight: float) -> float:
+    return float(total / weight) if weight else float("nan")
+
+
+def mismatch(prediction: Tensor, target: Tensor, expected: str) -> ConfigError:
+    return ConfigError(
+        f"The model's output has the shape {list(prediction.shape)} and the target {list(target.shape)}. {expected}"
+    )
+
+
+def matched(prediction: Tensor, target: Tensor, *, batched: bool) -> tuple[Tensor, Tensor]:
+    """Two tensors that are compared element by element. A trailing dimension of 1 is matched to the target."""
+    if prediction.shape != target.shape:
+        longer, shorter = sorted((prediction.shape, target.shape), key=len, reverse=True)
+        is_batch_of_one = not batched and longer in ((1, *shorter), (1, *shorter, 1))
+        if longer != (*shorter, 1) and not is_batch_of_one:
+            raise mismatch(prediction, target, "They must be equal, but for a trailing dimension of 1.")
+        prediction = prediction.reshape(target.shape)
+    if not batched:
+        prediction, target = prediction[None], target[None]
+    return prediction, target.to(prediction.dtype)
+
+
+def _as_tensor(target: Any, batched: bool) -> Tensor:
+    # Collating samples whose target is a list gives a tensor for each place in the list.
+    if batched and isinstance(target, list | tuple) and all(isinstance(item, Tensor | list) for item in target):
+        return torch.stack([item if isinstance(item, Tensor) else _as_tensor(item, True) for item in target], 1)
+    try:
+        return torch.from_numpy(np.asarray(target))
+    except (TypeError, ValueError):
+        raise ConfigError(f"The target {target!r:.60} is not numeric. Check `task`, or set task.step.") from None

@@ -1,0 +1,48 @@
+"""Builds the task that the settings and the data call for."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from exptrain.config import targets
+from exptrain.config.settings import Settings, Spec
+from exptrain.data.base import Data
+from exptrain.errors import ConfigError
+from exptrain.tasks.base import Task
+from exptrain.tasks.classification import Classification
+from exptrain.tasks.regression import Regression
+from exptrain.tasks.step import UserStep
+
+TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
+
+
+def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
+    chosen, batched = settings.task, settings.loader.collate
+    probabilities = chosen.outputs == "probabilities"
+    if chosen.step:
+        if chosen.loss or probabilities:
+            raise ConfigError("task.step computes the loss itself, so task.loss and task.outputs do not apply.")
+        return UserStep(data, targets.locate(chosen.step, "task.step"), probabilities=False, batched=batched)
+    kind = data.task if chosen.kind == "auto" else chosen.kind
+    if probabilities and kind == "regression":
+        raise ConfigError("task.outputs=probabilities does not apply to task=regression.")
+    loss = _build_loss(chosen.loss, kind, dtype) if chosen.loss else None
+    if probabilities and isinstance(loss, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss):
+        raise ConfigError(f"task.loss: {type(loss).__name__} takes logits, but task.outputs=probabilities.")
+    return TASKS[kind](data, loss, probabilities=probabilities, batched=batched)
+
+
+def _build_loss(spec: Spec, kind: str, dtype: torch.dtype) -> Callable[..., Any]:
+    """Without a `_target_`, the keys are arguments to the task's usual loss."""
+    usual = {"classification": "torch.nn.CrossEntropyLoss", "regression": "torch.nn.MSELoss"}
+    spec = {"_target_": usual[kind], **spec}
+    for name in ("weight", "pos_weight"):
+        if isinstance(spec.get(name), list) and spec["_target_"].startswith("torch."):
+            with targets.blamed_on(f"task.loss.{name}"):
+                spec[name] = torch.tensor(spec[name], dtype=dtype)
+    bound = targets.bind(spec, "task.loss")
+    loss = targets.build(spec, "task.loss") if inspect.isclass(bound.func) else bound
+    return loss.to(dtype) if isinstance(loss, nn.Module) else loss

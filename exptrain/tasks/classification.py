@@ -1,0 +1,100 @@
+"""One class for each sample, or for each pixel or position in it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from exptrain.errors import ConfigError
+from exptrain.tasks.base import Tally, Task, mismatch, ratio
+
+IGNORED_LABEL = -100
+
+
+class ProbabilityLoss(nn.CrossEntropyLoss):
+    """Cross-entropy for a model that ends in a softmax."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        logarithms = input.clamp(min=torch.finfo(input.dtype).tiny).log()
+        if target.is_floating_point():
+            return -(target * logarithms).sum(1).mean()
+        return functional.nll_loss(logarithms, target)
+
+
+def loss_option(criterion: Any, name: str, default: Any) -> Any:
+    """An argument of a loss, be it a module or a function with its arguments bound."""
+    if isinstance(criterion, functools.partial):
+        return criterion.keywords.get(name, default)
+    return getattr(criterion, name, default)
+
+
+class Classification(Task):
+    modes: ClassVar = {"loss": "min", "accuracy": "max"}
+
+    def default_loss(self) -> Callable[..., Tensor]:
+        return ProbabilityLoss() if self.probabilities else nn.CrossEntropyLoss()
+
+    def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.batched:
+            prediction, target = _one_sample(prediction, target)
+        if prediction.ndim < 2 or prediction.shape[1] < 2:
+            raise mismatch(prediction, target, "task=classification needs a score for each class, in dimension 1.")
+        if target.shape == prediction.shape:
+            return prediction, target.to(prediction.dtype)
+        wanted = prediction.shape[:1] + prediction.shape[2:]
+        if target.shape != wanted:
+            if target.shape not in ((*wanted, 1), (wanted[0], 1, *wanted[1:])):
+                raise mismatch(prediction, target, "task=classification needs the classes in dimension 1.")
+            target = target.reshape(wanted)
+        if target.is_floating_point() and not target.frac().eq(0).all():
+            raise ConfigError("task=classification needs whole numbers as targets. Try task=regression.")
+        return prediction, target.long()
+
+    def weight(self, target: Tensor, count: int) -> float:
+        """What torch's own losses divide by. Any other loss is taken to be a mean over the samples."""
+        if not self._skips_and_weighs or target.is_floating_point():
+            return count
+        counted = target != self._ignored
+        if (class_weights := loss_option(self.criterion, "weight", None)) is not None:
+            return float(class_weights[target[counted]].sum())
+        return int(counted.count_nonzero())
+
+    def tally(self, prediction: Tensor, target: Tensor) -> Tally:
+        labels = target.argmax(1) if target.is_floating_point() else target
+        counted = labels != self._ignored
+        return {
+            "correct": int((prediction.argmax(1).eq(labels) & counted).sum()),
+            "labels": int(counted.sum()),
+        }
+
+    def summarize(self, tally: Tally) -> dict[str, float]:
+        return {"accuracy": ratio(tally["correct"], tally["labels"])}
+
+    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+        try:
+            return super()._compare(prediction, target, count)
+        except IndexError as error:
+            raise ConfigError(
+                f"{error} The model has {prediction.shape[1]} outputs. If the labels do not count from 0, "
+                "set data.classes=scan to map them to outputs."
+            ) from error
+
+    @functools.cached_property
+    def _ignored(self) -> int:
+        return loss_option(self.criterion, "ignore_index", IGNORED_LABEL)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _skips_and_weighs(self) -> bool:
+        function = getattr(self.criterion, "func", None)
+        is_module = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+        return is_module or function in (functional.cross_entropy, functional.nll_loss)
+
+
+def _one_sample(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores for each of a sample's nodes are a batch already; any others become a batch of one."""
+    if prediction.ndim == 2 and len(prediction) == target.numel():
+        return prediction, target.reshape(-1)
+    return prediction[None], target[None]

@@ -1,0 +1,54 @@
+"""Numbers as targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from exptrain.tasks.base import Tally, Task, matched
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Each column's mean, and its squared distances from it. Sums of squares would cancel far from zero."""
+
+    count: int
+    mean: np.ndarray
+    squares: np.ndarray
+
+    def __add__(self, other: "Spread") -> "Spread":
+        count, gap = self.count + other.count, other.mean - self.mean
+        squares = self.squares + other.squares + gap**2 * (self.count * other.count / count)
+        return Spread(count, self.mean + gap * (other.count / count), squares)
+
+
+class Regression(Task):
+    modes: ClassVar = {"loss": "min", "mse": "min", "mae": "min", "r2": "max"}
+
+    def default_loss(self) -> Callable[..., Tensor]:
+        return nn.MSELoss()
+
+    def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return matched(prediction, target, batched=self.batched)
+
+    def tally(self, prediction: Tensor, target: Tensor) -> Tally:
+        # Unbatched samples may differ in length, so their values count as one column.
+        columns = target.shape[-1] if target.ndim > 1 and self.batched else 1
+        truth = target.double().reshape(-1, columns).numpy()
+        errors = prediction.double().reshape(-1, columns).numpy() - truth
+        mean = truth.mean(0)
+        spread = Spread(len(truth), mean, np.square(truth - mean).sum(0))
+        return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "spread": spread}
+
+    def summarize(self, tally: Tally) -> dict[str, float]:
+        """As scikit-learn gives them: the plain average over the target's columns."""
+        squared, spread = tally["squared"], tally["spread"]
+        varies = spread.squares > 0
+        unexplained = np.where(varies, squared / np.where(varies, spread.squares, 1), squared != 0)
+        return {
+            "mse": float(squared.mean() / spread.count),
+            "mae": float(tally["absolute"].mean() / spread.count),
+            "r2": float(1 - unexplained.mean()),
+        }

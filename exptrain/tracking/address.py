@@ -1,0 +1,42 @@
+"""Which MLflow store a run goes to, known without importing MLflow."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from exptrain.config.resolved import without_login
+from exptrain.config.settings import Tracking
+from exptrain.errors import ConfigError
+
+DEFAULT_STORE = Path("outputs/mlflow.db")
+_SQLITE = "sqlite:///"
+
+
+def tracking_uri(settings: Tracking) -> str | None:
+    return resolve_uri(settings.uri) if settings.enabled else None
+
+
+def resolve_uri(given: str | None) -> str:
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        return sqlite_uri(DEFAULT_STORE)
+    if path := sqlite_path(uri) or (Path(uri) if uri.endswith(".db") and "://" not in uri else None):
+        if path.is_dir():
+            raise ConfigError(f"tracking.uri: {path} is a folder. Name a file in it, such as mlflow.db.")
+        return sqlite_uri(path)
+    if uri.startswith(("file:", "sqlite:")) or not re.match(r"[\w+-]+://|databricks|arn:", uri):
+        source = "tracking.uri" if given else "MLFLOW_TRACKING_URI"
+        raise ConfigError(
+            f"{source}={without_login(uri)} is neither a database nor a server. "
+            "Write sqlite:///path/to/mlflow.db or http://host:5000."
+        )
+    return uri
+
+
+def sqlite_uri(path: Path) -> str:
+    return _SQLITE + re.sub(r"[%?#]", lambda found: quote(found[0]), str(path.expanduser().absolute()))
+
+
+def sqlite_path(uri: str) -> Path | None:
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])) if uri.startswith(_SQLITE) else None

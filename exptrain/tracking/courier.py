@@ -1,0 +1,117 @@
+"""Brings one MLflow run up to date with one folder. Cut short at any point, it goes on without doubling a point."""
+
+import itertools
+import json
+import re
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from exptrain.config.resolved import flatten, without_login
+from exptrain.folder import FORMAT, RunFolder, Summary
+from exptrain.tracking.store import experiment_id
+
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_ARTIFACTS = ("best.pt", "last.pt", "config.yaml", "preprocessing.json", "curves.png")
+_METRICS_PER_BATCH, _PARAMS_PER_BATCH, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 6000
+
+
+class Courier:
+    def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
+        self._folder, self._client, self._uri = folder, client, uri
+        config, summary = folder.config(), folder.summary()
+        self.experiment_id = experiment_id(client, uri, str(config["tracking"]["experiment"]))
+        self.run_id = self._find_run(summary) or self._create_run(config, summary)
+        self._describe(config)
+        receipt = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
+        self._offset: int = receipt["delivered_bytes"] if receipt.get("run_id") == self.run_id else 0
+        self._status: str | None = None
+        self._write_receipt()
+
+    def deliver(self) -> None:
+        summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
+        self._deliver_metrics(summary["started"])
+        if summary["status"] == self._status:
+            return
+        self._log(tags={"error": summary["error"]} if summary["error"] else {})
+        if summary["status"] == "running":
+            self._client.update_run(self.run_id, "RUNNING")
+        else:
+            self._deliver_artifacts(summary)
+            ended = round(1000 * (summary["started"] + summary["seconds"]))
+            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
+        self._status = summary["status"]
+        self._write_receipt()
+
+    def _find_run(self, summary: Summary) -> str | None:
+        """By a tag, since the answer that carried a new run's id may have been lost."""
+        query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
+        found = self._client.search_runs([self.experiment_id], query, max_results=1)
+        return found[0].info.run_id if found else None
+
+    def _create_run(self, config: dict[str, Any], summary: Summary) -> str:
+        choices = config["choices"]
+        name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
+        tags = {"exptrain.id": summary["id"], "mlflow.source.name": "exptrain", "mlflow.source.type": "LOCAL"}
+        run = self._client.create_run(self.experiment_id, round(1000 * summary["started"]), tags, str(name)[:250])
+        return str(run.info.run_id)
+
+    def _describe(self, config: dict[str, Any]) -> None:
+        summary = self._folder.summary()
+        values = dict(flatten({name: value for name, value in config.items() if name != "choices"}))
+        values |= config["choices"] | {
+            name: summary[name] for name in ("task", "split", "workers") if summary.get(name)
+        }
+        params = {_key(name): _text(value) for name, value in values.items()}
+        # MLflow never changes a param, so a value that changed on resuming becomes a tag.
+        logged = self._client.get_run(self.run_id).data.params
+        tags = {f"resumed.{name}": value for name, value in params.items() if logged.get(name, value) != value}
+        tags["exptrain.folder"] = str(self._folder.path)
+        if (self._folder.path / "environment.json").exists():
+            tags |= self._folder.read("environment.json")
+        if "git.commit" in tags:
+            tags["mlflow.source.git.commit"] = tags["git.commit"]
+        self._log(tags=tags, params={name: value for name, value in params.items() if name not in logged})
+
+    def _log(self, tags: dict[str, str], params: dict[str, str] | None = None) -> None:
+        for kind, entity, values in (("tags", RunTag, tags), ("params", Param, params or {})):
+            entities = (entity(_key(name), _text(value)) for name, value in values.items())
+            while batch := list(itertools.islice(entities, _PARAMS_PER_BATCH)):
+                self._client.log_batch(self.run_id, **{kind: batch}, synchronous=True)  # type: ignore[arg-type]
+
+    def _deliver_metrics(self, started: float) -> None:
+        """A point's time comes from its row, and MLflow drops a point that it already has."""
+        rows = self._folder.metrics(self._offset)
+        while some := list(itertools.islice(rows, _METRICS_PER_BATCH)):
+            points = (
+                Metric(_key(name), value, round(1000 * (started + row["time"])), row["step"])
+                for row, _ in some
+                for name, value in row.items()
+                if name not in ("step", "epoch", "time") and value is not None
+            )
+            while batch := list(itertools.islice(points, _METRICS_PER_BATCH)):
+                self._client.log_batch(self.run_id, metrics=batch, synchronous=True)
+            self._offset = some[-1][1]
+            self._write_receipt()
+
+    def _deliver_artifacts(self, summary: Summary) -> None:
+        for path in (self._folder.path / name for name in _ARTIFACTS):
+            if path.exists():
+                self._client.log_artifact(self.run_id, str(path))
+        summary["mlflow"]["run_id"] = self.run_id
+        self._client.log_text(self.run_id, json.dumps(summary, indent=2), "summary.json")
+        for path in self._folder.checkpoints()[:1]:
+            self._client.log_artifact(self.run_id, str(path), "checkpoints")
+
+    def _write_receipt(self) -> None:
+        receipt = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
+        self._folder.write("tracking.json", receipt | {"delivered_bytes": self._offset, "status": self._status})
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./: -]|(?<![^/])\.+(?![^/])|^/|/$|/(?=/)", "_", name)[:_LONGEST_KEY]
+
+
+def _text(value: Any) -> str:
+    return str(value)[:_LONGEST_VALUE]

@@ -1,0 +1,68 @@
+"""Opens an MLflow store, making it first if need be, safely beside other runs that do the same."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from exptrain.files import write_atomically
+from exptrain.tracking.address import sqlite_path, sqlite_uri
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+# MLflow's own retries block one call for four minutes. We retry from the folder instead.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+
+
+def import_mlflow() -> None:
+    os.environ.update(_PATIENCE | dict(os.environ) | QUIET_ENVIRONMENT)
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+
+def open_store(uri: str) -> "MlflowClient":
+    import_mlflow()
+    from mlflow import MlflowClient
+
+    if (path := sqlite_path(uri)) and not _is_made(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not _is_made(path):
+                _make_sqlite(path)
+    return MlflowClient(uri, registry_uri=uri)
+
+
+def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        # For a database the default would be `mlruns`, wherever the reader happens to be.
+        is_database = uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+        beside = path.parent if (path := sqlite_path(uri)) else Path("outputs").absolute()
+        with contextlib.suppress(MlflowException):  # Another run may have made it just now.
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            client.create_experiment(name, (beside / "mlartifacts").as_uri() if is_database else None, tags)
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        raise MlflowException(f"The experiment {name!r} could not be created.")
+    if experiment.lifecycle_stage == "deleted":  # It still holds its name.
+        client.restore_experiment(experiment.experiment_id)
+    return str(experiment.experiment_id)
+
+
+def _is_made(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _make_sqlite(path: Path) -> None:
+    """Under another name first: a store whose creation was cut short cannot be opened."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
+        draft = Path(scratch) / "mlflow.db"
+        SqlAlchemyStore(sqlite_uri(draft), (path.parent / "mlartifacts").as_uri()).engine.dispose()
+        write_atomically(path, draft.read_bytes())

@@ -1,0 +1,44 @@
+"""Validation and testing, shared out over the ranks and exact to the sample."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from exptrain.tasks.base import Tally, add_tallies
+from exptrain.training.learner import pieces
+from exptrain.training.worker import Worker
+
+
+def evaluate(worker: Worker, part: str) -> dict[str, float] | None:
+    """The part's metrics, the same on every rank, or None if the run was told to stop meanwhile.
+
+    Ranks take whole batches in turn, so the batches are those that one process would see.
+    """
+    job, world = worker.job, worker.world
+    rows, size = getattr(job.data, part).rows, job.settings.trainer.batch_size
+    if not len(rows):
+        return {}
+    mine = (rows[start : start + size] for start in range(world.rank * size, len(rows), world.size * size))
+    tallies = world.all_gather(measure(worker, part, mine))
+    if None in tallies:
+        return None
+    return job.task.metrics(functools.reduce(add_tallies, filter(None, tallies)))
+
+
+@torch.no_grad()
+def measure(worker: Worker, part: str, requests: Iterable[Tensor]) -> Tally | None:
+    """This rank's own tally of some batches, or None if the run was told to stop."""
+    job = worker.job
+    tally: Tally = {}
+    job.model.eval()
+    for batch in worker.feed.batches(part, 0, requests):
+        for content, count in pieces(job, batch, part, int(batch.rows[0])):
+            if worker.stop.signal:
+                return None
+            with job.autocast():
+                tally = add_tallies(tally, job.task.measure(job.model, content, count))
+            worker.world.pulse.beat()
+    job.model.train()
+    return tally

@@ -1,0 +1,138 @@
+"""The objects that the settings describe, built once before the workers are forked."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from exptrain import seeds
+from exptrain.config import targets
+from exptrain.config.settings import Settings
+from exptrain.data import custom
+from exptrain.data.base import Data
+from exptrain.data.batches import BatchReader
+from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError, suggest
+from exptrain.process import isolated
+from exptrain.tasks.base import Task
+from exptrain.tasks.choose import build_task
+from exptrain.tasks.classification import IGNORED_LABEL
+
+FROM_DATA = "from_data"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a trial step showed about the model."""
+
+    sparse_gradients: bool = False
+    changes_own_weights: bool = False
+    least_share: int = 1
+    """The fewest samples that a rank's share of a batch may have: 2 with BatchNorm."""
+    least_batch: int = 1
+    """2 where BatchNorm would see a single value, which PyTorch refuses."""
+    mode: str = "min"
+    """Whether the best value of the monitored metric is its minimum or its maximum."""
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    data: Data
+    split: str
+    model: nn.Module
+    sizes: dict[str, Any]
+    """The values that the model's `from_data` arguments got."""
+    task: Task
+    readers: dict[str, BatchReader]
+    traits: Traits = Traits()
+    notes: list[str] = field(default_factory=list)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        is_mixed = self.settings.trainer.precision == "bf16"
+        return torch.autocast("cpu", torch.bfloat16) if is_mixed else contextlib.nullcontext()
+
+    def count_batches(self, samples: int) -> int:
+        full, rest = divmod(samples, self.settings.trainer.batch_size)
+        return max(full + (rest >= self.traits.least_batch), 1)
+
+    def batch_rows(self, order: Tensor, index: int) -> Tensor:
+        """The rows of an epoch's batch. The last one takes all that remain."""
+        size = self.settings.trainer.batch_size
+        is_last = index == self.count_batches(order.shape[0]) - 1
+        return order[index * size : None if is_last else (index + 1) * size]
+
+
+def build_job(settings: Settings, given: dict[str, Any]) -> Job:
+    """`given` holds the model or the data where they came from Python."""
+    dtype = torch.float64 if settings.trainer.precision == "fp64" else torch.float32
+    splitter = Splitter(settings.split)
+    data = _read_data(settings, splitter, given)
+    readers = {
+        name: BatchReader(part.dataset, name, settings.seed, dtype, collate=settings.loader.collate)
+        for name, part in data.parts()
+    }
+    task = build_task(settings, data, dtype)
+    wanted = [name for name, value in settings.model.items() if value == FROM_DATA]
+    sizes = _sizes(data, wanted) if wanted else {}
+    model = given["model"] if "model" in given else build_model(settings, sizes)
+    model = in_precision(model, settings)
+    if any(isinstance(tensor, nn.UninitializedParameter) for tensor in model.parameters()):
+        with targets.blamed_on("Initialising the model's lazy layers"), torch.no_grad():
+            batch = readers["train"].read(data.train.rows[:2], epoch=-1)
+            seeds.seed_everything(settings.seed)
+            task.loss(model.eval(), batch if settings.loader.collate else batch[0], 2)
+    job = Job(settings, data, splitter.kind, model, sizes, task, readers, notes=data.notes + splitter.notes)
+    if not job.trainable():
+        raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")
+    return job
+
+
+def build_model(settings: Settings, sizes: dict[str, Any]) -> Any:
+    seeds.seed_everything(settings.seed)
+    return targets.build(settings.model | sizes, "model")
+
+
+def in_precision(model: Any, settings: Settings) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
+    return model.double() if settings.trainer.precision == "fp64" else model.float()
+
+
+def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any]) -> Data:
+    # Data that is made up at random then stays the same through a sweep over `seed`.
+    seeds.seed_everything(settings.split.seed)
+    offered: dict[str, Any] = {
+        "split": splitter,
+        "task": settings.task.kind,
+        "model_needs_sizes": FROM_DATA in settings.model.values(),
+        "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
+    }
+    if "data" in given:
+        return custom.read(**given["data"], **offered)
+    data = targets.build(settings.data, "data", **offered)
+    if not isinstance(data, Data):
+        raise ConfigError("data._target_ names a reader. For a Dataset, use data=custom data.train._target_=….")
+    return data
+
+
+def _sizes(data: Data, wanted: list[str]) -> dict[str, Any]:
+    def shapes() -> tuple[list[int], list[int]]:
+        with targets.blamed_on("Taking the model's sizes from the first sample, a pair of arrays or numbers,"):
+            inputs, target = data.train.dataset[int(data.train.rows[0])]
+            return list(torch.as_tensor(inputs).shape), list(torch.as_tensor(target).shape)
+
+    known = dict(data.sizes)
+    if data.classes is not None:
+        known = {"classes": len(data.classes), "output_shape": [len(data.classes)]} | known
+    if {"input_shape", "output_shape"} & set(wanted) - known.keys():
+        inputs, outputs = isolated(shapes)
+        known = {"input_shape": inputs, "output_shape": outputs} | known
+    for name in set(wanted) - known.keys():
+        raise ConfigError(f"model.{name}={FROM_DATA}, but this data does not tell it. {suggest(name, known)}")
+    return {name: known[name] for name in wanted}

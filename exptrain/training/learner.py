@@ -1,0 +1,61 @@
+"""Forward and backward: the one place where a batch becomes gradients."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from exptrain import seeds
+from exptrain.errors import TrainingError
+from exptrain.flags import Pulse
+from exptrain.training.feed import Batch
+from exptrain.training.job import Job
+from exptrain.training.meter import Meter
+
+
+class Learner:
+    def __init__(self, job: Job, meter: Meter, pulse: Pulse) -> None:
+        self._job, self._meter, self._pulse = job, meter, pulse
+
+    def backward(self, batch: Batch, *, whole: int, step: int, stream: int = 0) -> float:
+        """Adds a share of a batch of `whole` samples to the gradients, and returns the share's weight.
+
+        Gradients are scaled as if the whole batch's weight were its number of samples; `correction` mends
+        that. Random layers draw from the stream of this step and this `stream`, which is a share or a client.
+        """
+        job, task, meter = self._job, self._job.task, self._meter
+        added = 0.0
+        for content, count in pieces(job, batch, "train", step, stream):
+            with job.autocast():
+                loss, weight = task.loss(job.model, content, count)
+            total = task.total(loss.item(), weight)
+            if not math.isfinite(total):
+                name = "NaN" if math.isnan(total) else "infinite"
+                raise TrainingError(f"the loss is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
+            if weight and loss.requires_grad:
+                loss.backward(None if task.sums or weight == whole else torch.full_like(loss, weight / whole))
+            meter.samples += count
+            meter.loss += total
+            meter.weight += weight
+            added += weight
+            self._pulse.beat()
+        return added
+
+    def correction(self, weight: float, whole: int) -> float:
+        """The factor that turns the gradients of all the shares into the gradient of the whole batch."""
+        return 1.0 if self._job.task.sums or not weight else whole / weight
+
+
+def pieces(job: Job, batch: Batch, *stream: int | str) -> Iterator[tuple[Any, int]]:
+    """What the model takes at a time, and its number of samples. Random layers are seeded before each."""
+    seed = job.settings.seed
+    if batch.content is None:
+        return
+    if job.settings.loader.collate:
+        seeds.seed_everything(seeds.derive("layers", seed, *stream))
+        yield batch.content, batch.rows.numel()
+        return
+    for row, sample in zip(batch.rows.tolist(), batch.content, strict=True):
+        seeds.seed_everything(seeds.derive("layers", seed, stream[0], batch.epoch, row))
+        yield sample, 1

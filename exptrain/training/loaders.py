@@ -1,0 +1,87 @@
+"""Loading processes, which read a worker's next batches while it trains."""
+
+import io
+import itertools
+import mmap
+import pickle
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exptrain.config.settings import Loader
+from exptrain.data.batches import BatchReader
+from exptrain.process import Channel, Child
+
+# Only the pages that a batch touches take up memory. What does not fit goes through the pipe.
+_SLOT_BYTES = 1 << 28
+
+
+class Loaders:
+    """A bounded queue. A request names its slot, so a loader never waits for room and order is kept."""
+
+    def __init__(self, readers: dict[str, BatchReader], settings: Loader, rank: int) -> None:
+        self._readers = readers
+        self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(max(settings.depth, settings.workers))]
+        self._children = [Child(f"loader {n} of rank {rank}", self._serve) for n in range(settings.workers)]
+
+    def read(self, part: str, epoch: int, requests: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:
+        places = zip(itertools.cycle(self._children), itertools.cycle(self._slots), itertools.count())
+        pending: deque[tuple[Tensor, Child, memoryview]] = deque()
+        requests = iter(requests)
+
+        def ask(count: int) -> None:
+            for rows in itertools.islice(requests, count):
+                child, slot, number = next(places)
+                index = number % len(self._slots)
+                slot[: rows.nbytes] = rows.numpy().tobytes()
+                child.send((part, epoch, len(rows), index))
+                pending.append((rows, child, slot))
+
+        ask(len(self._slots))
+        while pending:
+            rows, child, slot = pending.popleft()
+            content = _unpack(*child.expect(), slot)
+            ask(1)
+            yield rows, content
+
+    def _serve(self, channel: Channel) -> None:
+        while True:
+            part, epoch, count, index = channel.receive()
+            slot, content = self._slots[index], None
+            if count:
+                rows = torch.frombuffer(slot, dtype=torch.int64, count=count).clone()
+                content = self._readers[part].read(rows, epoch)
+            channel.send(_pack(content, slot))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Tensors travel as arrays, whose bytes pickle lets us place ourselves."""
+        is_plain = type(value) is Tensor and value.layout is torch.strided and not value.requires_grad
+        return (torch.from_numpy, (value.numpy(),)) if is_plain else NotImplemented
+
+
+def _pack(content: Any, slot: memoryview) -> tuple[bytes, list[int]]:
+    ends = [0]
+
+    def place(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if ends[-1] + raw.nbytes > len(slot):
+            return True
+        slot[ends[-1] : ends[-1] + raw.nbytes] = raw
+        ends.append(ends[-1] + raw.nbytes)
+        return False
+
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5, buffer_callback=place).dump(content)
+    return stream.getvalue(), ends
+
+
+def _unpack(pickled: bytes, ends: list[int], slot: memoryview) -> Any:
+    """Copies out of the slot, into memory aligned as torch aligns it: some kernels round by alignment."""
+    spans = itertools.pairwise(ends)
+    whole = torch.frombuffer(slot, dtype=torch.uint8)
+    return pickle.loads(pickled, buffers=[whole[start:end].clone().numpy().data for start, end in spans])

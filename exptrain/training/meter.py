@@ -1,0 +1,23 @@
+"""What one rank has trained on, and where its time went."""
+
+from dataclasses import astuple, dataclass
+
+
+@dataclass
+class Meter:
+    samples: int = 0
+    load_s: float = 0.0
+    wait_s: float = 0.0
+    train_s: float = 0.0
+    """All the time spent in rounds: loading, computing and waiting."""
+    loss: float = 0.0
+    """The sum since the losses were last logged."""
+    weight: float = 0.0
+
+    def __add__(self, other: "Meter") -> "Meter":
+        return Meter(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def as_summary(self, rank: int) -> dict[str, float]:
+        compute_s = max(self.train_s - self.load_s - self.wait_s, 0.0)
+        seconds = {"load_s": self.load_s, "compute_s": compute_s, "wait_s": self.wait_s}
+        return {"rank": rank, "samples": self.samples} | {name: round(value, 4) for name, value in seconds.items()}

@@ -1,0 +1,98 @@
+"""An optimizer with its schedule, over named tensors: the model's parameters, or one rank's slices of them."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from exptrain.config import targets
+from exptrain.training.job import Job
+from exptrain.training.schedule import SCHEDULED, Schedule
+
+# These treat every element alike, so a slice of a parameter can be stepped apart from the rest.
+_ELEMENT_WISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
+)
+_FUSABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
+_NOT_SAVED = (*SCHEDULED, "params", "initial_lr", "max_lr", "min_lr", "fused", "foreach")
+
+OptimizerState = dict[str, Any]
+"""`tensors`: the optimizer's values for each parameter, by its name. `groups`: what it keeps in its groups."""
+
+
+def is_element_wise(job: Job) -> bool:
+    return targets.locate(job.settings.optimizer["_target_"], "optimizer._target_") in _ELEMENT_WISE
+
+
+class Optimization:
+    def __init__(self, job: Job, tensors: Mapping[str, Tensor], steps_per_epoch: int) -> None:
+        self.tensors = dict(tensors)
+        self.optimizer = _build_optimizer(job, list(tensors.values()))
+        self.schedule = Schedule(job, self.optimizer, steps_per_epoch)
+        self._clip_norm = job.settings.trainer.clip_grad_norm
+
+    def step(self, factor: float = 1.0) -> None:
+        """Steps on `factor` times the tensors' gradients, clipped, and clears them."""
+        used = [tensor for tensor in self.tensors.values() if tensor.grad is not None]
+        if factor != 1.0:
+            for tensor in used:
+                tensor.grad.mul_(factor)  # type: ignore[union-attr]
+        if self._clip_norm:
+            torch.nn.utils.clip_grad_norm_(used, self._clip_norm)
+        self.optimizer.step()
+        for tensor in used:
+            tensor.grad = None
+
+    def copy_of_memory(self) -> defaultdict[Tensor, Any]:
+        """What the optimizer remembers, to be put back as `optimizer.state`."""
+        return defaultdict(dict, {tensor: copy.deepcopy(kept) for tensor, kept in self.optimizer.state.items()})
+
+    def state(self) -> OptimizerState:
+        state = self.optimizer.state
+        return {
+            "tensors": {name: dict(state[tensor]) for name, tensor in self.tensors.items() if state.get(tensor)},
+            "groups": [
+                {key: value for key, value in group.items() if key not in _NOT_SAVED}
+                for group in self.optimizer.param_groups
+            ],
+        }
+
+    def load(self, state: OptimizerState) -> None:
+        for name, tensor in self.tensors.items():
+            if name in state["tensors"]:
+                kept = state["tensors"][name].items()
+                self.optimizer.state[tensor] = {key: _laid_out_like(tensor, value) for key, value in kept}
+        for group, saved in zip(self.optimizer.param_groups, state["groups"], strict=True):
+            group.update(saved)
+
+
+def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
+    spec = {name: value for name, value in job.settings.optimizer.items() if value is not None}
+    if isinstance(spec.get("betas"), list):
+        spec["betas"] = tuple(spec["betas"])
+    make = targets.bind(spec, "optimizer")
+    can_fuse = (
+        make.func in _FUSABLE
+        and not {"fused", "foreach", "dampening"} & spec.keys()
+        and not job.traits.sparse_gradients
+        and not job.traits.changes_own_weights
+        and all(tensor.is_floating_point() for tensor in tensors)
+    )
+    with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in spec.items())})"):
+        optimizer: optim.Optimizer = make(tensors, fused=True) if can_fuse else make(tensors)
+    if can_fuse and make.func is optim.SGD and (spec.get("momentum") or job.settings.scheduler.spec.get("_target_")):
+        # Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values.
+        for tensor in tensors:
+            optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+    return optimizer
+
+
+def _laid_out_like(tensor: Tensor, value: Any) -> Any:
+    """Fused optimizers walk a parameter and its state through memory side by side."""
+    if isinstance(value, Tensor) and value.shape == tensor.shape and not value.is_sparse:
+        return torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+    return copy.deepcopy(value)

@@ -1,0 +1,81 @@
+"""The learning rate as a function of the step and of past validations, so it needs no state to be saved."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from exptrain.config import targets
+from exptrain.errors import ConfigError
+from exptrain.training.job import Job
+
+SCHEDULED = ("lr", "momentum", "betas")
+Setting = list[dict[str, Any]]
+"""The scheduled values of each parameter group at one step."""
+
+
+class Schedule:
+    def __init__(self, job: Job, optimizer: Optimizer, steps_per_epoch: int) -> None:
+        self._optimizer = optimizer
+        self._interval = job.settings.scheduler.interval
+        self._steps_per_tick = {"step": 1, "epoch": steps_per_epoch}.get(self._interval)
+        self._ticks = 0
+        self._scheduler = self._build(job, steps_per_epoch) if job.settings.scheduler.spec.get("_target_") else None
+
+    @property
+    def lr(self) -> float:
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    def advance_to(self, step: int) -> None:
+        """Sets the values for the step that follows `step` finished ones, however many workers took those."""
+        if self._scheduler is not None and self._steps_per_tick:
+            while self._ticks < step // self._steps_per_tick:
+                self._scheduler.step()
+                self._ticks += 1
+
+    def observe(self, validated: float) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(validated)
+        elif self._scheduler is not None and self._interval == "validation":
+            self._scheduler.step()
+
+    def settings_for(self, steps: range) -> list[Setting]:
+        """Advances through `steps` and keeps their values, for learners that each go through the same stretch."""
+        settings: list[Setting] = []
+        for step in steps:
+            ticks = self._ticks
+            self.advance_to(step)
+            settings.append(settings[-1] if settings and ticks == self._ticks else self._current())
+        return settings
+
+    def apply(self, setting: Setting) -> None:
+        for group, values in zip(self._optimizer.param_groups, setting, strict=True):
+            group.update(values)
+
+    def _current(self) -> Setting:
+        return [{key: group[key] for key in SCHEDULED if key in group} for group in self._optimizer.param_groups]
+
+    def _build(self, job: Job, steps_per_epoch: int) -> Any:
+        trainer = job.settings.trainer
+        spec = {name: value for name, value in job.settings.scheduler.spec.items() if value is not None}
+        target = targets.locate(spec["_target_"], "scheduler._target_")
+        if inspect.isclass(target) and issubclass(target, ReduceLROnPlateau) and self._interval != "validation":
+            raise ConfigError("A plateau scheduler needs scheduler.interval=validation.")
+        validations = -(-trainer.epochs // trainer.validate_every_epochs)
+        ticks = {"step": trainer.epochs * steps_per_epoch, "epoch": trainer.epochs}.get(self._interval, validations)
+        offered: dict[str, Any] = {"T_max": ticks, "total_steps": None if "epochs" in spec else ticks}
+        if target is ReduceLROnPlateau:
+            offered["mode"] = job.traits.mode
+        if not {"momentum", "betas"} & self._optimizer.defaults.keys():
+            offered["cycle_momentum"] = False
+        if spec.get("total_steps", ticks) < ticks:
+            raise ConfigError(f"scheduler.total_steps={spec['total_steps']}, but the run takes {ticks}.")
+        for name in ("step_size", "T_max"):
+            if not isinstance(spec.get(name, 1), int | float) or spec.get(name, 1) < 1:
+                raise ConfigError(f"scheduler.{name}={spec[name]}: should be at least 1.")
+        # A worker may have to advance the schedule before its own first step, which torch would warn about.
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        scheduler = targets.bind(spec, "scheduler", **offered)
+        with targets.blamed_on(f"scheduler ({spec['_target_']})"):
+            return scheduler(self._optimizer)

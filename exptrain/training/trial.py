@@ -1,0 +1,138 @@
+"""One step on a few samples in a throwaway process: it finds mistakes early, and what the model allows."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from exptrain.config.targets import blamed_on
+from exptrain.errors import ConfigError, suggest
+from exptrain.failure import ChildFailed
+from exptrain.process import isolated
+from exptrain.training.job import Job, Traits
+from exptrain.training.optimization import Optimization
+
+_SAMPLES = 3
+
+
+def tried(job: Job) -> Job:
+    """The job with its traits known, and its convolutions in channels-last order if they bear it."""
+    _check_validation_is_there(job)
+    traits, streams = isolated(lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}))
+    for name, reader in job.readers.items():
+        reader.drawn_from = streams[name]
+    if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
+        raise ConfigError("The model's BatchNorm needs 2 samples in a batch. Raise trainer.batch_size.")
+    if _bears_channels_last(job):
+        _to_channels_last(job.model)
+    return dataclasses.replace(job, traits=traits)
+
+
+def _check_validation_is_there(job: Job) -> None:
+    if len(job.data.val):
+        return
+    if job.settings.trainer.patience:
+        raise ConfigError("trainer.patience needs a validation part. Raise split.val.")
+    if job.settings.scheduler.interval == "validation":
+        raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
+    job.notes.append("There is no validation part, so the last model counts as the best.")
+
+
+def _try_step(job: Job) -> Traits:
+    weights = job.trainable()
+    before = {name: (tensor.data_ptr(), tensor.detach().clone()) for name, tensor in weights.items()}
+    norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm)]
+    values_per_sample: list[int] = []
+    for norm in norms:
+        norm.register_forward_pre_hook(lambda _, inputs: values_per_sample.append(inputs[0][0, 0].numel()))
+
+    job.model.eval()
+    _backward(job)
+    traits = Traits(
+        sparse_gradients=any(tensor.grad is not None and tensor.grad.is_sparse for tensor in weights.values())
+        or any(getattr(module, "sparse", None) is True for module in job.model.modules()),
+        changes_own_weights=any(
+            tensor.data_ptr() != before[name][0] or not tensor.equal(before[name][1])
+            for name, tensor in weights.items()
+        ),
+        least_share=2 if norms and job.settings.loader.collate else 1,
+        least_batch=2 if 1 in values_per_sample and job.settings.loader.collate else 1,
+        mode=_mode(job, _metric_names(job)),
+    )
+    optimization = Optimization(
+        dataclasses.replace(job, traits=traits), weights, job.count_batches(len(job.data.train))
+    )
+    with blamed_on("A trial step of the optimizer"):
+        optimization.step()
+    return traits
+
+
+def _first_batch(job: Job, name: str) -> tuple[Any, int]:
+    rows = getattr(job.data, name).rows[: min(_SAMPLES, job.settings.trainer.batch_size)]
+    with blamed_on(f"Reading the {name} data"):
+        batch = job.readers[name].read(rows, epoch=-1)
+    return (batch, len(rows)) if job.settings.loader.collate else (batch[0], 1)
+
+
+def _backward(job: Job) -> None:
+    batch, count = _first_batch(job, "train")
+    with blamed_on("A trial of the model on the first samples"):
+        with job.autocast():
+            loss, weight = job.task.loss(job.model, batch, count)
+        if weight and loss.requires_grad:
+            loss.backward()
+
+
+def _metric_names(job: Job) -> list[str]:
+    names: list[str] = []
+    for name in ("test", "val"):
+        if len(getattr(job.data, name)):
+            batch, count = _first_batch(job, name)
+            with blamed_on(f"A trial of the model on the {name} data"), torch.no_grad(), job.autocast():
+                names = list(job.task.metrics(job.task.measure(job.model, batch, count)))
+    return names
+
+
+def _mode(job: Job, names: list[str]) -> str:
+    trainer = job.settings.trainer
+    known = [f"val/{name}" for name in names]
+    if len(job.data.val) and trainer.monitor not in known:
+        raise ConfigError(
+            f"trainer.monitor={trainer.monitor} is not one of this task's validation metrics. "
+            f"{suggest(trainer.monitor, known)}"
+        )
+    mode = trainer.mode or job.task.modes.get(trainer.monitor.removeprefix("val/"))
+    if mode is None:
+        raise ConfigError(f"Say whether {trainer.monitor} should be low or high, with trainer.mode=min or max.")
+    return mode
+
+
+def _convolutions(model: nn.Module) -> list[nn.Parameter]:
+    layers = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
+    return [weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 4]
+
+
+def _to_channels_last(model: nn.Module) -> None:
+    for weight in _convolutions(model):
+        weight.data = weight.data.to(memory_format=torch.channels_last)
+
+
+def _bears_channels_last(job: Job) -> bool:
+    """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it."""
+
+    def attempt() -> None:
+        _to_channels_last(job.model)
+        for training in (False, True):
+            job.model.train(training)
+            _backward(job)
+
+    trainer = job.settings.trainer
+    if not trainer.channels_last or trainer.precision == "fp64" or not _convolutions(job.model):
+        return False
+    try:
+        isolated(attempt)
+    except ChildFailed:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The ranks of a run, and the collectives between them."""

@@ -1,0 +1,72 @@
+"""Collectives through torch.distributed."""
+
+import contextlib
+import datetime
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from exptrain.flags import Pulse
+from exptrain.world.base import World
+
+# The watchdog finds and names a stuck rank; gloo's own timeout would blame the ranks that wait for it.
+_NEVER = datetime.timedelta(days=20)
+
+
+class GlooWorld(World):
+    transport = "gloo"
+
+    def __init__(self, size: int, meeting_file: Path) -> None:
+        super().__init__(size)
+        self._meeting_file = meeting_file
+        meeting_file.unlink(missing_ok=True)
+
+    def join(self, rank: int, pulse: Pulse) -> None:
+        super().join(rank, pulse)
+        # A TCPStore, and gloo left to itself, would listen on the network.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        store = dist.FileStore(str(self._meeting_file), self.size)
+        with self._waiting():
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_NEVER)
+        self.barrier()
+        self._meeting_file.unlink(missing_ok=True)
+
+    def barrier(self) -> None:
+        with self._waiting():
+            dist.barrier()
+
+    def sum(self, tensor: torch.Tensor) -> None:
+        with self._waiting():
+            dist.all_reduce(tensor)
+
+    def any(self, bits: int) -> int:
+        word = torch.tensor(bits)
+        with self._waiting():
+            dist.all_reduce(word, dist.ReduceOp.BOR)
+        return int(word)
+
+    def _exchange(self, data: bytes, *, receive: bool) -> list[bytes]:
+        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths[self.rank] = len(data)
+        self.sum(lengths)
+        received = []
+        for rank, length in enumerate(lengths.tolist()):
+            buffer = bytearray(data) if rank == self.rank else bytearray(length)
+            with self._waiting():
+                dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank)
+            if receive:
+                received.append(bytes(buffer))
+        return received
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        self.pulse.beat(waiting=True)
+        yield
+        self.pulse.beat()
+        self.waited += time.perf_counter() - began
