@@ -18,7 +18,7 @@ _CHEAP = 0.01
 class Checkpointer:
     def __init__(self, worker: Worker, strategy: Strategy, progress: Progress) -> None:
         self._worker, self._strategy, self._progress = worker, strategy, progress
-        self.best: Weights | None = None
+        self.best: Weights = {}
         """On rank 0."""
         self._saved_step, self._saved_at, self._cost = progress.step, time.monotonic(), 0.0
 

@@ -19,7 +19,9 @@ def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: C
     model.train()
 
     # The first pass trains nothing: a run that was stopped during a validation still owes it.
-    for progress.step in itertools.chain([progress.step], log.timed(strategy.rounds(progress.step))):
+    rounds = itertools.chain([progress.step], log.timed(strategy.rounds(progress.step)))
+    for step in rounds:
+        progress.step = step
         log.losses_if_due()
 
         validated = False

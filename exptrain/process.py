@@ -15,7 +15,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -61,9 +61,6 @@ class Child:
         theirs.close()
         self.channel = Channel(ours)
 
-    def fileno(self) -> int:
-        return self.channel.connection.fileno()
-
     def send(self, message: Any) -> None:
         # A dead child is reported by `receive`, which can say how it died.
         with contextlib.suppress(ConnectionError):
@@ -94,6 +91,12 @@ class Child:
         if self.exit_code is None:
             self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self.exit_code
+
+
+def with_messages(children: list[Child], seconds: float) -> list[Child]:
+    """Those whose `receive` would not block, waiting up to `seconds` for the first."""
+    ready = wait([child.channel.connection for child in children], seconds)
+    return [child for child in children if child.channel.connection in ready]
 
 
 def isolated(work: Callable[[], T], name: str = "the trial of the model and data") -> T:

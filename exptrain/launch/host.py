@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import resource
 import time
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from exptrain.failure import ChildFailed, Failure
 from exptrain.flags import Pulse, StopFlag
 from exptrain.launch.placement import make_world, place
 from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
-from exptrain.process import Channel, Child, Done, redirect_output
+from exptrain.process import Channel, Child, Done, redirect_output, with_messages
 from exptrain.strategies.base import Strategy
 from exptrain.training.feed import Feed
 from exptrain.training.job import build_job
@@ -40,7 +40,7 @@ class Host:
         _allow_most_files()
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
-        import torch._dynamo as _  # noqa: F401  The first optimizer imports it: once here, not once in each rank.
+        importlib.import_module("torch._dynamo")  # The first optimizer imports it: once here, not once in each rank.
 
         self._job = tried(build_job(settings, given))
         self._strategy = targets.build(settings.strategy.spec, "strategy", job=self._job)
@@ -83,8 +83,7 @@ class Host:
         watchdog = Watchdog(self._pulses, self._job.settings.trainer.timeout)
         working = list(ranks)
         while working:
-            ready: list[Any] = wait(working, _LOOK_SECONDS)  # type: ignore[type-var]
-            for child in ready:
+            for child in with_messages(working, _LOOK_SECONDS):
                 event = child.receive()
                 if isinstance(event, Failure):
                     raise ChildFailed(_first_cause(event, [other for other in working if other is not child], runner))
@@ -129,8 +128,8 @@ def _first_cause(failure: Failure, others: list[Child], runner: Channel) -> Fail
     Meanwhile what the other ranks had already sent, such as a checkpoint, is still passed on.
     """
     deadline = time.monotonic() + 2
-    while time.monotonic() < deadline and (ready := wait(others, 0.05)):  # type: ignore[type-var]
-        child: Any = ready[0]
+    while time.monotonic() < deadline and (ready := with_messages(others, 0.05)):
+        child = ready[0]
         event = child.receive()
         if isinstance(event, Failure | Done):
             others.remove(child)

@@ -30,7 +30,7 @@ class Screen(Console):
         with contextlib.suppress(OSError):
             super()._write_buffer()
 
-    def line(self, label: str, text: str, style: str = "bold") -> None:
+    def row(self, label: str, text: str, style: str = "bold") -> None:
         printable = text.encode(self.encoding, "replace").decode(self.encoding)
         self.print(Text.assemble((f"{label:<9} ", style), printable))
 
@@ -44,23 +44,23 @@ class Terminal:
         self._first_step, self._steps_per_epoch = 0, 1
 
     def note(self, text: str) -> None:
-        self.screen.line("note", text, "bold yellow")
+        self.screen.row("note", text, "bold yellow")
 
     def prepared(self, plan: Prepared) -> None:
-        settings, choices, line = self._settings, self._settings.choices, self.screen.line
+        settings, choices, row = self._settings, self._settings.choices, self.screen.row
         sizes = ", ".join(f"{count:,} {name}" for name, count in plan.samples.items())
-        line("data", f"{choices['data']}: {sizes} ({plan.split} split)")
+        row("data", f"{choices['data']}: {sizes} ({plan.split} split)")
         model = settings.model["_target_"] if choices["model"] == "custom" else choices["model"]
-        line("model", f"{model}: {plan.parameters:,} parameters, {settings.trainer.precision}, {plan.task}")
+        row("model", f"{model}: {plan.parameters:,} parameters, {settings.trainer.precision}, {plan.task}")
         optimizer = settings.optimizer["_target_"].rpartition(".")[2]
         scheduler = str(settings.scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
         steps = f"{_count(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
-        line("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
+        row("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
         layout = f"{_count(plan.workers, 'worker')} of {_count(plan.threads, 'thread')}"
         if settings.loader.workers:
             layout += f" and {_count(settings.loader.workers, 'loader')}"
         through = {"shm": ", through shared memory", "gloo": ", through gloo"}.get(plan.transport, "")
-        line("strategy", f"{choices['strategy']}: {layout} on {_count(plan.cores, 'core')}{through}")
+        row("strategy", f"{choices['strategy']}: {layout} on {_count(plan.cores, 'core')}{through}")
         for note in plan.notes:
             self.note(note)
         self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
@@ -89,28 +89,28 @@ class Terminal:
             self._bar = None
 
     def result(self, summary: Summary) -> None:
-        line, best = self.screen.line, summary["best"]
+        row, best = self.screen.row, summary["best"]
         early = f"; stopped early after epoch {summary['epochs']}" if summary.get("stopped_early") else ""
-        line("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
+        row("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
         if summary["test"]:
-            line("test", _values(summary["test"], "test/"), "bold green")
+            row("test", _values(summary["test"], "test/"), "bold green")
         spent = {name: sum(rank[f"{name}_s"] for rank in summary["ranks"]) for name in ("compute", "load", "wait")}
         whole = sum(spent.values()) or 1.0
         shares = ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in spent.items())
         training = whole / len(summary["ranks"])
-        line("speed", f"{summary['samples_per_s'] or 0:,.0f} samples/s")
-        line("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
+        row("speed", f"{summary['samples_per_s'] or 0:,.0f} samples/s")
+        row("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
         if spent["load"] > 0.3 * whole and training > 5 and not self._settings.loader.workers:
             self.note("Loading takes much of the time. If cores are free, loader.workers=1 overlaps it with training.")
 
     def files(self, folder: Path, tracking: str | None) -> None:
-        self.screen.line("files", short_path(folder))
+        self.screen.row("files", short_path(folder))
         if tracking:
-            self.screen.line("mlflow", tracking)
+            self.screen.row("mlflow", tracking)
 
     def _print_progress(self, label: str, text: str) -> None:
         self._printed_at = time.monotonic()
-        self.screen.line(label, text, "dim")
+        self.screen.row(label, text, "dim")
 
     def _status(self, step: int) -> str:
         epoch = max(-(-step // self._steps_per_epoch), 1)

@@ -32,7 +32,8 @@ def flat_zeros_like(
     tensors: Sequence[Tensor], dtype_of: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A flat buffer for each type among the tensors, and in those a view for each tensor."""
-    buffers, views = [], {}
+    buffers = []
+    views: dict[int, Tensor] = {}
     for dtype in dict.fromkeys(map(dtype_of, tensors)):
         indices = [index for index, tensor in enumerate(tensors) if dtype_of(tensor) == dtype]
         layout = Layout([tensors[index] for index in indices])

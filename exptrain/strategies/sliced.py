@@ -70,7 +70,7 @@ class SlicedUpdate:
         for other in self._others:
             self._total.add_(other)
         weights, incomplete = self._notes.T.tolist()
-        used = self._used.any(0) if all(incomplete) else None
+        used: Any = self._used.any(0) if all(incomplete) else None
         for index, segment, gradient in self._segments:
             segment.grad = gradient if used is None or used[index] else None
         factor = self._learner.correction(sum(weights), whole)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from exptrain import seeds
 from exptrain.config import targets
@@ -82,7 +83,8 @@ def build_job(settings: Settings, given: dict[str, Any]) -> Job:
     sizes = _sizes(data, wanted) if wanted else {}
     model = given["model"] if "model" in given else build_model(settings, sizes)
     model = in_precision(model, settings)
-    if any(isinstance(tensor, nn.UninitializedParameter) for tensor in model.parameters()):
+    _make_our_own(model)
+    if any(is_lazy(tensor) for tensor in model.parameters()):
         with targets.blamed_on("Initialising the model's lazy layers"), torch.no_grad():
             batch = readers["train"].read(data.train.rows[:2], epoch=-1)
             seeds.seed_everything(settings.seed)
@@ -102,6 +104,14 @@ def in_precision(model: Any, settings: Settings) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
     return model.double() if settings.trainer.precision == "fp64" else model.float()
+
+
+def _make_our_own(model: nn.Module) -> None:
+    """The fork has copied the caller's model, except what the caller had put in shared memory."""
+    model.zero_grad()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not is_lazy(tensor) and not tensor.is_sparse and tensor.is_shared():
+            tensor.data = tensor.data.clone()
 
 
 def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any]) -> Data:

@@ -43,7 +43,7 @@ class Loaders:
         ask(len(self._slots))
         while pending:
             rows, child, slot = pending.popleft()
-            content = _unpack(*child.expect(), slot)
+            content = _unpack(child.expect(), slot)
             ask(1)
             yield rows, content
 
@@ -80,8 +80,9 @@ def _pack(content: Any, slot: memoryview) -> tuple[bytes, list[int]]:
     return stream.getvalue(), ends
 
 
-def _unpack(pickled: bytes, ends: list[int], slot: memoryview) -> Any:
+def _unpack(packed: tuple[bytes, list[int]], slot: memoryview) -> Any:
     """Copies out of the slot, into memory aligned as torch aligns it: some kernels round by alignment."""
+    pickled, ends = packed
     spans = itertools.pairwise(ends)
     whole = torch.frombuffer(slot, dtype=torch.uint8)
     return pickle.loads(pickled, buffers=[whole[start:end].clone().numpy().data for start, end in spans])

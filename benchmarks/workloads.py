@@ -1,0 +1,59 @@
+"""The models and data that every contender trains, written as a user would write them."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+MEAN, DEVIATION = 0.286, 0.353
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        *(nn.Linear(784, 256), nn.ReLU()),
+        *(nn.Linear(256, 128), nn.ReLU()),
+        nn.Linear(128, 10),
+    )
+
+
+def cnn() -> nn.Module:
+    def block(depth: int, filters: int) -> list[nn.Module]:
+        return [nn.Conv2d(depth, filters, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*block(1, 32), *block(32, 64), *head)
+
+
+def _fashion_mnist(samples: int) -> tuple[np.ndarray, np.ndarray]:
+    images = gzip.decompress((FASHION_MNIST / "train-images-idx3-ubyte.gz").read_bytes())[16 : 16 + samples * 784]
+    labels = gzip.decompress((FASHION_MNIST / "train-labels-idx1-ubyte.gz").read_bytes())[8 : 8 + samples]
+    return np.array(bytearray(images)).reshape(-1, 28, 28), np.array(bytearray(labels), np.int64)
+
+
+def preloaded(samples: int) -> TensorDataset:
+    images, labels = _fashion_mnist(samples)
+    return TensorDataset((torch.from_numpy(images)[:, None] / 255 - MEAN) / DEVIATION, torch.from_numpy(labels))
+
+
+class Stock(Dataset):
+    """As in the tutorials: each sample goes through PIL and torchvision's transforms."""
+
+    def __init__(self, samples: int) -> None:
+        from PIL import Image
+        from torchvision import transforms
+
+        self.images, self.labels = _fashion_mnist(samples)
+        steps = [Image.fromarray, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
+        self.transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        return self.transform(self.images[row]), int(self.labels[row])

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exptrain import cli
+from exptrain.config.compose import Composer
+from exptrain.config.groups import packaged_options
+from exptrain.config.overrides import Override
+
+
+def settings(*words, config_dir=None):
+    return Composer(config_dir).compose(words).config.settings
+
+
+def test_a_plus_is_optional_everywhere():
+    assert settings("+strategy=ddp_cpu", "+trainer.epochs=3") == settings("strategy=ddp_cpu", "trainer.epochs=3")
+    assert settings("model=custom", "model._target_=a.B", "model.width=3").model == {"_target_": "a.B", "width": 3}
+
+
+@pytest.mark.parametrize("name", packaged_options("experiment"))
+def test_every_recipe_composes(name):
+    assert settings(f"+experiment={name}").choices["experiment"] == name
+
+
+def test_a_recipes_values_do_not_leak_into_another_option():
+    Path("conf/experiment").mkdir(parents=True)
+    recipe = "# @package _global_\ndefaults:\n  - override /strategy: ddp_cpu\nstrategy:\n  transport: gloo\nseed: 7\n"
+    Path("conf/experiment/mine.yaml").write_text(recipe)
+    assert settings("+experiment=mine", "strategy=ddp_cpu", config_dir="conf").strategy.transport == "gloo"
+    other = settings("+experiment=mine", "+strategy=single", "strategy.workers=3", config_dir="conf")
+    assert (other.strategy.transport, other.strategy.workers, other.seed) == ("auto", 3, 7)
+
+
+def test_the_users_files_win_over_the_packaged_ones():
+    Path("conf/optimizer").mkdir(parents=True)
+    Path("conf/optimizer/sgd.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.123\n")
+    assert settings(config_dir="conf").optimizer["lr"] == 0.123
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("CO(GT)", "CO(GT)"),
+        ("Température", "Température"),
+        ("[CO(GT), fixed acidity,PM2.5]", ["CO(GT)", "fixed acidity", "PM2.5"]),
+        ("~/it's here/a=b", "~/it's here/a=b"),
+        ("'a,b'", "a,b"),
+        ("Flow [m³/s]", "Flow [m³/s]"),
+        ("[[1,2],[-200,null]]", [[1, 2], [-200, None]]),
+        ("[{a:1,b:2}]", [{"a": 1, "b": 2}]),
+        ("${seed}", 0),
+    ],
+)
+def test_values_need_no_quoting(typed, value):
+    assert settings("model=custom", "model._target_=a.B", f"model.x={typed}").model["x"] == value
+
+
+@given(st.text("abé ()'\\/=#&;", max_size=12))
+def test_any_name_survives_hydras_grammar(middle):
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    name = f"é{middle}".strip()
+    assert OverridesParser.create().parse_override(Override("key", name).for_hydra()).value() == name
+
+
+def test_cfg_job_prints_the_config_and_does_not_train(capsys):
+    assert cli.main(["--cfg", "job", "+strategy=ddp_cpu", "optimizer.lr=0.5"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["optimizer"]["lr"] == 0.5
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"), [("--cfg hydra", "sweeper"), ("--info defaults", "data/digits"), ("--hydra-help", "--multirun")]
+)
+def test_hydras_other_flags(flags, shown, capsys):
+    assert cli.main(flags.split()) == 0
+    assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("word", ["--help", "trainer.epoch=1"])
+def test_help_and_mistyped_keys_are_answered_without_torch(word):
+    code = f"import sys; from exptrain.cli import main; main([{word!r}]); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

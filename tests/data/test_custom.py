@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+import exptrain
+from tests import mine, plain
+from tests.harness import assert_close, own, refusal, train
+
+SMALL = ["trainer.epochs=8", "trainer.batch_size=8", "model.hidden=16"]
+
+
+@pytest.mark.parametrize("names", [["dog", "cat", "eel"], [5, 3, 4], [1, -1, 7]])
+def test_one_mapping_of_labels_serves_all_parts(names):
+    points = mine.Named(names, count=300)
+    without_a_class = Subset(points, [row for row in range(100) if points.y[row] != 1])
+    run = train(*SMALL, "split.test=0", data={"train": points, "val": without_a_class})
+    classes = json.loads((run.dir / "preprocessing.json").read_text())["classes"]
+    assert classes == sorted(names)
+    model = exptrain.load(run.dir)
+    hits = [classes[model(x.float()).argmax()] == label for x, label in without_a_class]
+    assert run.summary["val"]["accuracy"] == pytest.approx(sum(hits) / len(hits))
+    assert run.summary["val"]["accuracy"] > 0.6
+
+
+def test_an_own_model_gets_whole_numbers_as_they_are_unless_told_to_scan():
+    words = [*own(data="Named"), "data.train.names=[3,4,5]", "data.val=null", "split.val=0"]
+    assert "data.classes=scan" in refusal(*words)
+    assert_close(train(*words, "data.classes=scan").weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda p: TensorDataset(p.x, p.y),
+        lambda p: Subset(TensorDataset(p.x.flip(0), p.y.flip(0)), range(100, -1, -1)),
+        lambda p: [(x.numpy(), int(y)) for x, y in p],
+        lambda p: [Subset(p, range(40)), Subset(p, range(40, 101))],
+        lambda p: TensorDataset(p.x, p.y[:, None]),
+    ],
+    ids=["tensors", "subset", "list of arrays", "list of data sets", "column of labels"],
+)
+def test_the_usual_kinds_of_data_set(wrap):
+    words = [word for word in own() if not word.startswith("data")]
+    run = train(*words, "split.val=0", data=wrap(mine.Points()))
+    assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
+    assert run.summary["best"]["epoch"] == 2
+    assert "the last model counts as the best" in run.summary["notes"][0]
+
+
+def test_the_callers_model_and_data_are_left_as_they_were():
+    model, data = plain.fresh(mine.Net).share_memory(), mine.Points()
+    run = train("trainer.epochs=1", "trainer.precision=fp64", model=model, data=data)
+    assert_close(model.state_dict(), plain.fresh(mine.Net), 0)
+    assert_close(exptrain.load(run.dir, model=model).state_dict(), run.weights("best.pt"), 0)
+    with pytest.raises(exptrain.ConfigError, match="model=net"):
+        exptrain.load(run.dir)
+
+
+def test_samples_that_cannot_be_stacked_are_named():
+    ragged = [(torch.ones(2 + row), 0.0) for row in range(20)]
+    assert "loader.collate=false" in refusal(model=mine.Net(), data=ragged)
+
+
+def test_lazy_layers():
+    run = train("strategy=ddp_cpu", "trainer.epochs=1", model=torch.nn.LazyLinear(3), data=mine.Points())
+    assert run.weights()["weight"].shape == (3, 6)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exptrain.config.settings import Split
+from exptrain.data.split import Splitter
+
+
+def cut(count, labels=None, **keys):
+    settings = Split(**{"kind": "random", "train": None, "val": None, "test": None, "seed": 0} | keys)
+    return Splitter(settings).cut(count, labels=lambda: labels)
+
+
+@given(
+    st.integers(10, 500),
+    st.sampled_from(["random", "stratified", "chronological"]),
+    st.floats(0, 0.4),
+    st.integers(0, 4),
+)
+def test_every_row_is_in_one_part(count, kind, val, test):
+    parts = cut(count, torch.arange(count) % 7, kind=kind, val=val, test=test)
+    assert sorted(torch.cat(parts).tolist()) == list(range(count))
+    assert len(parts.test) == test
+    assert abs(len(parts.val) - val * count) <= 1
+
+
+def test_stratified_parts_keep_the_proportions_even_with_a_class_of_one():
+    labels = torch.tensor([0] * 700 + [1] * 200 + [2] * 99 + [3])
+    for rows, share in zip(cut(1000, labels, kind="stratified", val=0.2), (0.7, 0.2, 0.1), strict=True):
+        assert labels[rows].bincount(minlength=4).tolist() == pytest.approx((labels.bincount() * share).tolist(), abs=1)
+
+
+def test_chronological_follows_the_datas_order_and_may_leave_rows_out():
+    parts = cut(20, kind="chronological", train=10, val=3, test=4)
+    assert [rows.tolist() for rows in parts] == [list(range(10)), [10, 11, 12], [13, 14, 15, 16]]
+
+
+def test_the_test_part_depends_on_the_splits_seed_alone():
+    assert cut(100).test.equal(cut(100, train=20, val=0.3).test)
+    assert not cut(100).test.equal(cut(100, seed=1).test)

@@ -1,0 +1,132 @@
+"""Ways to run exptrain and to look at what it left."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import exptrain
+from exptrain import cli
+from exptrain.data.mnist import DEBIAN_FASHION_MNIST
+from exptrain.process import redirect_output
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+
+needs_fashion_mnist = pytest.mark.skipif(
+    not DEBIAN_FASHION_MNIST.is_dir(), reason="Debian's dataset-fashion-mnist is not installed"
+)
+
+STRATEGIES = {
+    "single": ["strategy=single", "strategy.workers=1"],
+    "ddp_cpu": ["strategy=ddp_cpu", "strategy.workers=3"],
+    "gloo": ["strategy=ddp_cpu", "strategy.workers=2", "strategy.transport=gloo"],
+}
+
+
+def under(*names, but=()):
+    """Runs a test with `strategy` set to the overrides of each of these, or of all."""
+    chosen = [name for name in names or STRATEGIES if name not in but]
+    return pytest.mark.parametrize("strategy", [STRATEGIES[name] for name in chosen], ids=chosen)
+
+
+def own(model="Net", data="Points"):
+    """101 training and 23 validation samples of the user's own, in fp64 and in the data's order."""
+    return [
+        *("model=custom", f"model._target_=tests.mine.{model}"),
+        *("data=custom", f"data.train._target_=tests.mine.{data}"),
+        *("data.val._target_=tests.mine.Points", "data.val.count=23", "data.val.seed=1", "split.test=0"),
+        *("trainer.precision=fp64", "trainer.shuffle=false", "trainer.epochs=2", "trainer.batch_size=16"),
+        "tracking.enabled=false",
+    ]
+
+
+class Run:
+    def __init__(self, folder):
+        self.dir = Path(folder)
+
+    @property
+    def summary(self):
+        return json.loads((self.dir / "summary.json").read_text())
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in (self.dir / "metrics.jsonl").read_text().splitlines()]
+
+    def series(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    def weights(self, name="last.pt"):
+        return torch.load(self.dir / name, weights_only=True)
+
+
+def train(*overrides, **objects):
+    return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
+
+
+def refusal(*overrides, **objects):
+    with pytest.raises(exptrain.ConfigError) as caught:
+        train(*overrides, **objects)
+    return str(caught.value)
+
+
+def assert_close(ours, theirs, tolerance=1e-9):
+    theirs = theirs.state_dict() if isinstance(theirs, torch.nn.Module) else theirs
+    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=tolerance)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(FileNotFoundError):
+            if result := condition():
+                return result
+        time.sleep(0.02)
+    raise TimeoutError(f"Waited {seconds} s in vain")
+
+
+class Command:
+    """The command line in a process group of its own. It is forked, which saves importing torch again."""
+
+    def __init__(self, *words, before=None):
+        self.log = Path(f"command-{time.monotonic_ns()}.log").absolute()
+        self.process = multiprocessing.get_context("fork").Process(target=self._main, args=(words, before))
+        self.process.start()
+        self.pid = self.process.pid
+
+    def _main(self, words, before):
+        os.setsid()
+        redirect_output(self.log)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if before:
+            before()
+        sys.exit(cli.main([str(word) for word in words]))
+
+    def wait(self, seconds=120):
+        try:
+            wait_until(lambda: self.process.exitcode is not None, seconds)
+        except TimeoutError:
+            os.killpg(self.pid, signal.SIGKILL)
+            raise
+        return self.process.exitcode
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def living(self):
+        """The processes of this command that are still there."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
