@@ -54,10 +54,11 @@ def exptrain(*overrides: str) -> Contender:
     return run
 
 
-def images(model: str, samples: int) -> dict[str, Contender]:
+def images(model: str, samples: int, epochs: int) -> dict[str, Contender]:
     ours = functools.partial(
         exptrain,
-        *("model=custom", f"model._target_=benchmarks.workloads.{model}", "strategy.workers=2", "trainer.epochs=1"),
+        *("model=custom", f"model._target_=benchmarks.workloads.{model}", "strategy.workers=2"),
+        f"trainer.epochs={epochs}",
         *(f"trainer.batch_size={BATCH_SIZE}", f"trainer.log_every_steps={WARM_UP_STEPS}"),
     )
     packaged = "data=fashion_mnist", f"split.train={samples}"
@@ -79,7 +80,8 @@ def images(model: str, samples: int) -> dict[str, Contender]:
     }
 
 
-SUITES: dict[str, dict[str, Contender]] = {"mlp": images("mlp", 60_000), "cnn": images("cnn", 12_800)}
+# exptrain runs long enough for its figure to include checkpoints and deliveries to MLflow.
+SUITES = {"mlp": images("mlp", 60_000, epochs=5), "cnn": images("cnn", 12_800, epochs=2)}
 
 
 def measure(title: str, contenders: dict[str, Contender], repeats: int) -> Table:

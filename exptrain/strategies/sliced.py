@@ -78,7 +78,7 @@ class SlicedUpdate:
             factor *= min(most / (factor * self._norm() + 1e-6), 1.0)
         if factor != 1.0:
             self._total.mul_(factor)
-        self._optimization.optimizer.step()
+        self._optimization.apply_gradients()
         self._world.barrier()
 
     def state(self) -> OptimizerState:

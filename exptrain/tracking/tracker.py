@@ -84,8 +84,9 @@ class Tracker:
 
         courier, last_complaint = None, ""
         if sqlite_path(self._uri):
-            with contextlib.suppress(Exception):  # It takes seconds, which the workers' own start-up hides.
-                open_store(self._uri)
+            # Making a store and the first query take seconds of a core, which is free until the workers start.
+            with contextlib.suppress(Exception):
+                open_store(self._uri).search_runs(["0"], max_results=1)
         tries_left = _LAST_TRIES if runner.receive() == "finish" else None
         while True:
             try:

@@ -18,6 +18,7 @@ _ELEMENT_WISE = (
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop),
 )
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
+_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _NOT_SAVED = (*SCHEDULED, "params", "initial_lr", "max_lr", "min_lr", "fused", "foreach")
 
 OptimizerState = dict[str, Any]
@@ -34,6 +35,8 @@ class Optimization:
         self.optimizer = _build_optimizer(job, list(tensors.values()))
         self.schedule = Schedule(job, self.optimizer, steps_per_epoch)
         self._clip_norm = job.settings.trainer.clip_grad_norm
+        is_fused_sgd = type(self.optimizer) is optim.SGD and self.optimizer.defaults["fused"]
+        self._has_shortcut = is_fused_sgd and len(self.optimizer.state) == len(tensors)
 
     def step(self, factor: float = 1.0) -> None:
         """Steps on `factor` times the tensors' gradients, clipped, and clears them."""
@@ -43,9 +46,22 @@ class Optimization:
                 tensor.grad.mul_(factor)  # type: ignore[union-attr]
         if self._clip_norm:
             torch.nn.utils.clip_grad_norm_(used, self._clip_norm)
-        self.optimizer.step()
+        self.apply_gradients()
         for tensor in used:
             tensor.grad = None
+
+    @torch.no_grad()
+    def apply_gradients(self) -> None:
+        """`optimizer.step()`. For fused SGD with momentum, without the Python that takes longer than the kernel."""
+        if not self._has_shortcut:
+            self.optimizer.step()
+            return
+        for group in self.optimizer.param_groups:
+            used = [tensor for tensor in group["params"] if tensor.grad is not None]
+            if used:
+                momenta = [self.optimizer.state[tensor]["momentum_buffer"] for tensor in used if group["momentum"]]
+                options = {key: group[key] for key in _SGD_OPTIONS}
+                torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
 
     def copy_of_memory(self) -> defaultdict[Tensor, Any]:
         """What the optimizer remembers, to be put back as `optimizer.state`."""
