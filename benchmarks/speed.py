@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -20,6 +21,7 @@ from rich.table import Table
 
 ROOT = Path(__file__).parents[1]
 BATCH_SIZE, WARM_UP_STEPS = 128, 20
+STEPS = f"trainer.batch_size={BATCH_SIZE}", f"trainer.log_every_steps={WARM_UP_STEPS}"
 
 Contender = Callable[[Path], float]
 """Trains once in a scratch folder, and returns its samples a second."""
@@ -39,14 +41,18 @@ def peer(name: str, model: str, samples: int, loading: str = "preloaded") -> Con
     return lambda scratch: float(python(scratch, "benchmarks.peers", name, model, str(samples), loading).split()[-1])
 
 
+def run_exptrain(scratch: Path, *overrides: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    python(scratch, "exptrain", f"hydra.run.dir={folder}", "split.val=0", "split.test=0", *overrides)
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "summary.json").read_text()), rows
+
+
 def exptrain(*overrides: str) -> Contender:
     """By the wall clock of metrics.jsonl, from its first logged loss to its last, with MLflow on."""
 
     def run(scratch: Path) -> float:
-        folder = Path(tempfile.mkdtemp(dir=scratch))
-        python(scratch, "exptrain", f"hydra.run.dir={folder}", "split.val=0", "split.test=0", *overrides)
-        summary = json.loads((folder / "summary.json").read_text())
-        rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        summary, rows = run_exptrain(scratch, *overrides)
         first, *_, last = (row for row in rows if "train/loss" in row)
         samples_per_step = summary["samples"]["train"] / summary["steps_per_epoch"]
         return (last["step"] - first["step"]) * samples_per_step / (last["time"] - first["time"])
@@ -54,23 +60,22 @@ def exptrain(*overrides: str) -> Contender:
     return run
 
 
+def own_model(model: str) -> tuple[str, ...]:
+    return "model=custom", f"model._target_=benchmarks.workloads.{model}"
+
+
+def own(model: str, data: str, samples: int) -> tuple[str, ...]:
+    target = f"data.train._target_=benchmarks.workloads.{data}"
+    return *own_model(model), "data=custom", target, f"data.train.samples={samples}"
+
+
 def images(model: str, samples: int, epochs: int) -> dict[str, Contender]:
-    ours = functools.partial(
-        exptrain,
-        *("model=custom", f"model._target_=benchmarks.workloads.{model}", "strategy.workers=2"),
-        f"trainer.epochs={epochs}",
-        *(f"trainer.batch_size={BATCH_SIZE}", f"trainer.log_every_steps={WARM_UP_STEPS}"),
-    )
-    packaged = "data=fashion_mnist", f"split.train={samples}"
-    own = "data=custom", f"data.train.samples={samples}"
+    ours = functools.partial(exptrain, *STEPS, "strategy=ddp_cpu", "strategy.workers=2", f"trainer.epochs={epochs}")
+    packaged = *own_model(model), "data=fashion_mnist", f"split.train={samples}"
     return {
-        "exptrain ddp_cpu": ours("strategy=ddp_cpu", *packaged),
-        "exptrain ddp_cpu, own TensorDataset": ours(
-            "strategy=ddp_cpu", *own, "data.train._target_=benchmarks.workloads.preloaded"
-        ),
-        "exptrain ddp_cpu, own stock Dataset": ours(
-            "strategy=ddp_cpu", *own, "data.train._target_=benchmarks.workloads.Stock"
-        ),
+        "exptrain ddp_cpu": ours(*packaged),
+        "exptrain ddp_cpu, own TensorDataset": ours(*own(model, "preloaded", samples)),
+        "exptrain ddp_cpu, own stock Dataset": ours(*own(model, "Stock", samples)),
         "DDP, stock": peer("ddp", model, samples, "stock"),
         "DDP, preloaded": peer("ddp", model, samples),
         "one process, preloaded": peer("one_process", model, samples),
@@ -80,8 +85,51 @@ def images(model: str, samples: int, epochs: int) -> dict[str, Contender]:
     }
 
 
+def hogwild() -> dict[str, Contender]:
+    words = *own_model("mlp"), "data=fashion_mnist", *STEPS, "trainer.epochs=5"
+    # Each of the peer's workers steps on 64 samples, so ours do too.
+    ours = exptrain(*words, "strategy=hogwild", "strategy.workers=2", f"trainer.batch_size={BATCH_SIZE // 2}")
+    return {"exptrain hogwild": ours, "Hogwild, stock": peer("hogwild", "mlp", 60_000, "stock")}
+
+
+def scaling(name: str, *overrides: str) -> dict[str, Contender]:
+    counts = {"2 workers": 2, "1 worker": 1}
+    return {f"{name}, {label}": exptrain(*overrides, f"strategy.workers={n}") for label, n in counts.items()}
+
+
+def prefetch() -> dict[str, Contender]:
+    """Loading a batch is made to take as long as training on it does on one core."""
+    words = *STEPS, "trainer.epochs=1"
+
+    @functools.cache
+    def seconds_per_sample(scratch: Path) -> float:
+        (rank,) = run_exptrain(scratch, *words, *own("cnn", "preloaded", 7680), "strategy.workers=1")[0]["ranks"]
+        return rank["compute_s"] / rank["samples"]
+
+    def costly(*strategy: str) -> Contender:
+        data = own("cnn", "Costly", 7680)
+        return lambda at: exptrain(*words, *data, *strategy, f"data.train.seconds={seconds_per_sample(at)}")(at)
+
+    return {
+        "prefetch": costly("strategy=prefetch"),
+        "single, 1 thread": costly("strategy=single", "strategy.workers=1"),
+        "single, 2 threads": costly("strategy=single", "strategy.workers=2"),
+    }
+
+
 # exptrain runs long enough for its figure to include checkpoints and deliveries to MLflow.
-SUITES = {"mlp": images("mlp", 60_000, epochs=5), "cnn": images("cnn", 12_800, epochs=2)}
+SUITES = {
+    "mlp": images("mlp", 60_000, epochs=5),
+    "cnn": images("cnn", 12_800, epochs=2),
+    "hogwild": hogwild(),
+    "pool": scaling(
+        "pool", *own("Recurrent", "Sequences", 400), "strategy=pool", "trainer.batch_size=8", "trainer.epochs=3"
+    ),
+    "fedavg": scaling(
+        "fedavg", "data=fashion_mnist", "strategy=fedavg", "strategy.clients=4", *STEPS, "trainer.epochs=5"
+    ),
+    "prefetch": prefetch(),
+}
 
 
 def measure(title: str, contenders: dict[str, Contender], repeats: int) -> Table:

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +58,47 @@ class Stock(Dataset):
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         return self.transform(self.images[row]), int(self.labels[row])
+
+
+class Sequences(Dataset):
+    """Sequences of 2 to 200 steps, so a sample's cost varies a hundredfold."""
+
+    def __init__(self, samples: int) -> None:
+        generator = torch.Generator().manual_seed(0)
+        lengths = (2 * 100 ** torch.rand(samples, generator=generator)).round().int().tolist()
+        self.sequences = [torch.randn(length, 16, generator=generator) for length in lengths]
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        return self.sequences[row], self.sequences[row][-1, :1]
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.output = nn.GRUCell(16, 64), nn.Linear(64, 1)
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        state = None
+        for step in sequence:
+            state = self.cell(step, state)
+        return self.output(state)
+
+
+class Costly(Dataset):
+    """Computes for `seconds` over each sample, as decoding or augmenting would."""
+
+    def __init__(self, samples: int, seconds: float) -> None:
+        self.data, self.seconds = preloaded(samples), seconds
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
+        done = time.process_time() + self.seconds
+        sample = self.data[row]
+        while time.process_time() < done:
+            pass
+        return sample

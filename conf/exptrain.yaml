@@ -41,7 +41,7 @@ trainer:
 
 loader:
   workers: 0
-  depth: 4
+  depth: null
   collate: true
 
 tracking:

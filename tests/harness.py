@@ -29,6 +29,14 @@ STRATEGIES = {
     "single": ["strategy=single", "strategy.workers=1"],
     "ddp_cpu": ["strategy=ddp_cpu", "strategy.workers=3"],
     "gloo": ["strategy=ddp_cpu", "strategy.workers=2", "strategy.transport=gloo"],
+    "hogwild": ["strategy=hogwild", "strategy.workers=2"],
+    "pool": ["strategy=pool", "strategy.workers=2"],
+    "pool sync": ["strategy=pool", "strategy.workers=3", "strategy.update=sync"],
+    "fedavg": ["strategy=fedavg", "strategy.workers=2", "strategy.clients=3"],
+    "local_sgd": ["strategy=local_sgd", "strategy.workers=2", "strategy.local_steps=3"],
+    "diloco": ["strategy=diloco", "strategy.workers=3", "strategy.local_steps=2"],
+    "prefetch": ["strategy=prefetch", "strategy.workers=1"],
+    "loaders": ["strategy=ddp_cpu", "strategy.workers=2", "loader.workers=2", "loader.depth=3"],
 }
 
 

@@ -54,7 +54,7 @@ class Trainer(Section):
 
 class Loader(Section):
     workers: Annotated[int, Field(ge=0, le=256)]
-    depth: Annotated[Count, Field(le=1024)]
+    depth: Annotated[Count, Field(le=1024)] | None
     collate: bool
 
 
@@ -123,10 +123,21 @@ class Settings(Section):
 
 def check(config: dict[str, Any]) -> Settings:
     try:
-        return Settings.model_validate(config)
+        settings = Settings.model_validate(config)
     except ValidationError as error:
         problems = error.errors()
         raise ConfigError("\n".join(_explain(problem) for problem in problems[:5])) from None
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.choices["strategy"] == "prefetch" and not settings.loader.workers:
+        raise ConfigError("strategy=prefetch needs loader.workers of 1 or more. Without loaders it is strategy=single.")
+    if settings.loader.depth and settings.loader.depth < settings.loader.workers:
+        raise ConfigError("loader.depth must be at least loader.workers, or some loaders would have nothing to do.")
+    if settings.loader.depth and not settings.loader.workers:
+        raise ConfigError("loader.depth needs loader.workers of 1 or more.")
 
 
 def explain_value(key: str, problem: Any) -> str:

@@ -41,6 +41,8 @@ def place(strategy: Strategy) -> Placement:
     asked, loaders = settings.strategy.workers, settings.loader.workers
     ranks = strategy.processes(asked or granted, asked=asked is not None)
     threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
+    if asked and 1 < ranks < asked:
+        strategy.job.notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
     if ranks * threads > granted:
         strategy.job.notes.append(
             f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "

@@ -40,8 +40,7 @@ class Drift:
         for tensor, anchor in zip(self._tensors(), self.anchor, strict=True):
             tensor.copy_(anchor)
 
-    def start_over(self) -> None:
-        self.rewind()
+    def clear(self) -> None:
         for buffer in self._buffers:
             buffer.zero_()
 
@@ -51,7 +50,8 @@ class Drift:
             self.add(weight)
             self.sum_over(world)
             self.move_anchor()
-            self.start_over()
+            self.rewind()
+            self.clear()
 
 
 def saved_buffers(model: nn.Module, *, floating: bool) -> Callable[[], list[Tensor]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from exptrain.errors import TrainingError
 from exptrain.world.memory import shared_zeros
 
 ALIGNMENT = 16
@@ -49,3 +50,17 @@ def move_to_shared_memory(tensors: Sequence[Tensor]) -> Tensor:
     for tensor, view in zip(tensors, layout.views(flat), strict=True):
         tensor.data = view.copy_(tensor.data)
     return flat
+
+
+class Addresses:
+    """Notices a model that gives a parameter new data, and so silently leaves the shared weights."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._addresses = tensors, [tensor.data_ptr() for tensor in tensors]
+
+    def check(self) -> None:
+        if [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
+            raise TrainingError(
+                "the model replaced a parameter's data while it trained, so its weights cannot be shared. "
+                "Use strategy=ddp_cpu strategy.transport=gloo"
+            )

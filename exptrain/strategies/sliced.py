@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exptrain.errors import TrainingError
-from exptrain.strategies.flat import ALIGNMENT, Layout, move_to_shared_memory
+from exptrain.strategies.flat import ALIGNMENT, Addresses, Layout, move_to_shared_memory
 from exptrain.training.job import Job
 from exptrain.training.optimization import Optimization, OptimizerState, is_element_wise
 from exptrain.training.worker import Worker
@@ -37,7 +36,7 @@ class SlicedUpdate:
         self._names, self._weights = map(list, zip(*job.trainable().items(), strict=True))
         self._layout = Layout(self._weights)
         self._flat = move_to_shared_memory(self._weights)
-        self._addresses = [tensor.data_ptr() for tensor in self._weights]
+        self._addresses = Addresses(self._weights)
         self._rows = shared_zeros(ranks, self._layout.size, dtype=self._flat.dtype)
         # For each rank: its share's weight, and whether it left any parameter unused; then which it used.
         self._notes = shared_zeros(ranks, ALIGNMENT, dtype=torch.float64).numpy()[:, :2]
@@ -99,8 +98,7 @@ class SlicedUpdate:
         self._optimization.load(state | {"tensors": tensors})
 
     def _publish(self, weight: float) -> None:
-        if [tensor.data_ptr() for tensor in self._weights] != self._addresses:
-            raise TrainingError("the model replaced a parameter's data while it trained. Set strategy.transport=gloo")
+        self._addresses.check()
         gradients = [tensor.grad for tensor in self._weights]
         is_complete = all(gradient is not None and not gradient.is_sparse for gradient in gradients)
         if is_complete:

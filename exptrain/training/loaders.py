@@ -24,7 +24,9 @@ class Loaders:
 
     def __init__(self, readers: dict[str, BatchReader], settings: Loader, rank: int) -> None:
         self._readers = readers
-        self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(max(settings.depth, settings.workers))]
+        self._slots = [
+            memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(settings.depth or 2 + 2 * settings.workers)
+        ]
         self._children = [Child(f"loader {n} of rank {rank}", self._serve) for n in range(settings.workers)]
 
     def read(self, part: str, epoch: int, requests: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:

@@ -17,6 +17,10 @@ class Meter:
     def __add__(self, other: "Meter") -> "Meter":
         return Meter(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
+    def forget_samples_since(self, earlier: "Meter") -> None:
+        """For work that is thrown away. Its time still counts."""
+        self.samples, self.loss, self.weight = earlier.samples, earlier.loss, earlier.weight
+
     def as_summary(self, rank: int) -> dict[str, float]:
         compute_s = max(self.train_s - self.load_s - self.wait_s, 0.0)
         seconds = {"load_s": self.load_s, "compute_s": compute_s, "wait_s": self.wait_s}

@@ -21,6 +21,7 @@ _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _NOT_SAVED = (*SCHEDULED, "params", "initial_lr", "max_lr", "min_lr", "fused", "foreach")
 
+Memory = defaultdict[Tensor, Any]
 OptimizerState = dict[str, Any]
 """`tensors`: the optimizer's values for each parameter, by its name. `groups`: what it keeps in its groups."""
 
@@ -63,9 +64,12 @@ class Optimization:
                 options = {key: group[key] for key in _SGD_OPTIONS}
                 torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
 
-    def copy_of_memory(self) -> defaultdict[Tensor, Any]:
-        """What the optimizer remembers, to be put back as `optimizer.state`."""
-        return defaultdict(dict, {tensor: copy.deepcopy(kept) for tensor, kept in self.optimizer.state.items()})
+    def copy_of_memory(self) -> Memory:
+        """What the optimizer remembers. Learners that take turns on one optimizer each set `optimizer.state`."""
+        return _copied(self.optimizer.state)
+
+    def restore_memory(self, memory: Memory) -> None:
+        self.optimizer.state = _copied(memory)
 
     def state(self) -> OptimizerState:
         state = self.optimizer.state
@@ -105,6 +109,10 @@ def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
         for tensor in tensors:
             optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
     return optimizer
+
+
+def _copied(memory: Memory) -> Memory:
+    return defaultdict(dict, {tensor: copy.deepcopy(kept) for tensor, kept in memory.items()})
 
 
 def _laid_out_like(tensor: Tensor, value: Any) -> Any:

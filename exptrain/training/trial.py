@@ -35,6 +35,8 @@ def _check_validation_is_there(job: Job) -> None:
         return
     if job.settings.trainer.patience:
         raise ConfigError("trainer.patience needs a validation part. Raise split.val.")
+    if job.settings.trainer.monitor != "val/loss":
+        raise ConfigError("trainer.monitor needs a validation part. Raise split.val.")
     if job.settings.scheduler.interval == "validation":
         raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
     job.notes.append("There is no validation part, so the last model counts as the best.")

@@ -46,7 +46,7 @@ def memory_mb(strategy, workers):
     return total, command.output
 
 
-@under("ddp_cpu")
+@under("ddp_cpu", "hogwild", "pool", "local_sgd")
 def test_twenty_workers_hold_the_data_once(strategy):
     (few, _), (many, output) = memory_mb(strategy, 2), memory_mb(strategy, 20)
     assert few > 400
@@ -54,7 +54,7 @@ def test_twenty_workers_hold_the_data_once(strategy):
     assert ("would be faster" in output) == (cores.granted_cores() < 20)
 
 
-@pytest.mark.parametrize("strategy", ["single", "ddp_cpu"])
+@pytest.mark.parametrize("strategy", ["single", "ddp_cpu", "hogwild", "pool", "fedavg", "diloco", "prefetch"])
 def test_workers_and_threads_follow_the_grant(strategy):
     core = cores.allowed_cores()[-1]
     words = [*own(), f"strategy={strategy}", "model.journal=seen", "hydra.run.dir=run"]

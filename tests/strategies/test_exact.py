@@ -7,7 +7,7 @@ from torch import nn, optim
 from tests import mine, plain
 from tests.harness import assert_close, own, refusal, train, under
 
-synchronous = under("single", "ddp_cpu", "gloo")
+synchronous = under("single", "ddp_cpu", "gloo", "pool sync")
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -25,7 +25,7 @@ def test_shuffled_training_equals_plain_pytorch(workers, transport, optimizer):
     assert run.summary["transport"] == (transport if workers > 1 else "none")
 
 
-@synchronous
+@under(but=["hogwild", "pool", "pool sync"])
 def test_the_same_command_gives_the_same_bits(strategy):
     words = [*own(), *strategy, "trainer.precision=fp32", "trainer.shuffle=true", "model.dropout=0.3"]
     words += ["model.norm=true", "data.train.noise=0.1"]
@@ -102,7 +102,7 @@ def test_sparse_gradients(strategy, optimizer):
     assert_close(train(*own("Sparse"), *strategy, f"optimizer={optimizer}").weights(), model)
 
 
-@synchronous
+@under("single", "ddp_cpu", "gloo")
 def test_a_model_that_renormalises_its_own_weights(strategy):
     run = train(*own("Constrained"), *strategy, "trainer.epochs=1")
     model = plain.fit(plain.fresh(mine.Constrained), mine.Points(), batches=plain.in_order(epochs=1))
@@ -152,7 +152,7 @@ def test_a_plateau_scheduler_follows_validation(strategy):
     assert_close(run.weights(), model)
 
 
-@synchronous
+@under("single", "ddp_cpu", "gloo")
 def test_a_column_of_outputs_meets_a_row_of_targets_pair_by_pair(strategy):
     numbers = [*own(), *strategy, "data.train.kind=numbers", "data.val.kind=numbers"]
     model = plain.fresh(mine.Net, outputs=1)

@@ -1,0 +1,11 @@
+# Clients train on their own data, and are averaged by their samples.
+_target_: exptrain.strategies.fedavg.FedAvg
+workers: null
+threads: null
+transport: auto
+clients: null
+partition: null
+alpha: null
+local_epochs: 1
+fraction: 1.0
+keep_clients: false

@@ -1,0 +1,64 @@
+"""What `fedavg`, `local_sgd` and `diloco` share: learners set out from one model, train apart, and are averaged.
+
+A rank has one model, which its learners use in turn, so memory follows the ranks and not the learners.
+"""
+
+import torch
+
+from exptrain.strategies.base import Strategy
+from exptrain.strategies.drift import Drift, saved_buffers
+from exptrain.training.feed import Batch
+from exptrain.training.schedule import Setting
+from exptrain.training.worker import Worker
+
+
+class Averaging(Strategy):
+    precise = False
+    """Whether to sum in 64 bits, which hides how the learners were dealt out to the ranks."""
+
+    def join(self, worker: Worker) -> None:
+        super().join(worker)
+        weights = list(self.job.trainable().values())
+        self.weights = Drift(lambda: list(weights), precise=self.precise)
+        self._statistics = Drift(saved_buffers(self.job.model, floating=True), precise=self.precise)
+        self._counters = saved_buffers(self.job.model, floating=False)
+        self._counters_anchor = [counter.clone() for counter in self._counters()]
+        self._first_counters: list[torch.Tensor] | None = None
+
+    def local_step(self, batch: Batch, setting: Setting, step: int, stream: int) -> None:
+        learner, count = self.worker.learner, batch.rows.numel()
+        self.optimization.schedule.apply(setting)
+        self.optimization.step(
+            learner.correction(learner.backward(batch, whole=count, step=step, stream=stream), count)
+        )
+
+    def end_turn(self, share: float) -> None:
+        """Counts the model towards the average, with `share` out of 1, and rewinds it for the next learner."""
+        self.weights.add(share)
+        self._statistics.add(share)
+        if self._first_counters is None:
+            self._first_counters = [counter.clone() for counter in self._counters()]
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.weights.rewind()
+        self._statistics.rewind()
+        for counter, anchor in zip(self._counters(), self._counters_anchor, strict=True):
+            counter.copy_(anchor)
+
+    def merge(self) -> None:
+        """Counters, such as BatchNorm's, are not averaged: they are those of rank 0's first learner."""
+        world = self.worker.world
+        self.weights.sum_over(world)
+        self.move_weights()
+        self.weights.clear()
+        self._statistics.sum_over(world)
+        self._statistics.move_anchor()
+        self._statistics.clear()
+        if self._counters_anchor:
+            self._counters_anchor = world.broadcast(self._first_counters or [])
+        self._first_counters = None
+        self.rewind()
+
+    def move_weights(self) -> None:
+        self.weights.move_anchor()

@@ -1,0 +1,156 @@
+"""`fedavg`: clients train on their own data for some epochs, and are averaged by their samples."""
+
+import copy
+import heapq
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from exptrain import seeds
+from exptrain.config.settings import Count, Positive
+from exptrain.errors import ConfigError
+from exptrain.events import File
+from exptrain.strategies.averaging import Averaging
+from exptrain.strategies.partition import Partition, make_clients
+from exptrain.training.evaluation import measure
+from exptrain.training.job import Job
+from exptrain.training.progress import crossed
+from exptrain.training.schedule import Setting
+from exptrain.training.weights import as_bytes, snapshot
+from exptrain.training.worker import Worker
+from exptrain.world.base import World
+
+_USUAL_ALPHA = 0.5
+
+
+class FedAvg(Averaging):
+    precise = True
+
+    def __init__(
+        self,
+        job: Job,
+        clients: Count | None = None,
+        partition: Partition | None = None,
+        alpha: Positive | None = None,
+        local_epochs: Count = 1,
+        fraction: Annotated[float, Field(gt=0, le=1)] = 1.0,
+        keep_clients: bool = False,
+    ) -> None:
+        super().__init__(job)
+        groups = job.data.groups
+        self._partition = partition or ("group" if groups and clients in (None, len(groups.names)) else "iid")
+        self._count, self._alpha, self._local_epochs = clients, alpha or _USUAL_ALPHA, local_epochs
+        self._fraction, self._keep_clients = fraction, keep_clients
+        if self._partition == "group":
+            if not groups:
+                raise ConfigError("strategy.partition=group needs data with groups, such as a list in data.train.")
+            if clients not in (None, len(groups.names)):
+                raise ConfigError(
+                    f"strategy.clients={clients}, but strategy.partition=group gives {len(groups.names)}."
+                )
+            self._count = len(groups.names)
+        elif clients and clients > len(job.data.train):
+            raise ConfigError(f"strategy.clients={clients} is more than the {len(job.data.train)} training samples.")
+        if alpha and self._partition != "dirichlet":
+            raise ConfigError("strategy.alpha applies only to strategy.partition=dirichlet.")
+
+    def processes(self, workers: int, *, asked: bool) -> int:
+        if self._count is None:
+            return min(super().processes(workers, asked=asked), len(self.job.data.train))
+        return min(workers, self._drawn_of(self._count))
+
+    def share(self, world: World) -> None:
+        job, self._count = self.job, self._count or world.size
+        clients = make_clients(job.data, self._partition, self._count, self._alpha, job.settings.split.seed)
+        self._clients = [client for client in clients if len(client.train)]
+        if empty := len(clients) - len(self._clients):
+            job.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
+        sizes = [len(client.train) for client in self._clients]
+        if min(sizes) < job.traits.least_batch:
+            raise ConfigError("A client has one sample, and the model's BatchNorm needs 2. Lower strategy.clients.")
+        job.notes.append(f"{len(sizes)} clients ({self._partition}) of {min(sizes):,} to {max(sizes):,} samples.")
+        self.steps_per_epoch = sum(map(job.count_batches, sizes))
+
+    def join(self, worker: Worker) -> None:
+        super().join(worker)
+        self._blank_memory = self.optimization.copy_of_memory()
+        self._losses: dict[str, float] = {}
+
+    def rounds(self, step: int) -> Iterator[int]:
+        worker, schedule, last = self.worker, self.optimization.schedule, self.job.settings.trainer.epochs
+        for first in range(step // self.steps_per_epoch, last, self._local_epochs):
+            epochs = range(first, min(first + self._local_epochs, last))
+            settings = schedule.settings_for(range(step, epochs.stop * self.steps_per_epoch))
+            drawn, before = self._draw(first), copy.copy(worker.meter)
+            samples = sum(len(self._clients[number].train) for number in drawn)
+            is_whole = True
+            for number in self._dealt_to_us(drawn):
+                is_whole = is_whole and self._take_turn(number, epochs, settings)
+                self.end_turn(len(self._clients[number].train) / samples)
+            if worker.world.any(not is_whole):
+                # A round may last hours, so a run that is told to stop goes back to the last average.
+                worker.meter.forget_samples_since(before)
+                yield step
+                return
+            schedule.apply(settings[-1])
+            self.merge()
+            step = epochs.stop * self.steps_per_epoch
+            yield step
+
+    def metrics(self) -> dict[str, float]:
+        ranks, self._losses = self.worker.world.gather(self._losses), {}
+        return dict(sorted(item for losses in ranks for item in losses.items()))
+
+    def state(self) -> dict[str, Any]:
+        return {"fixed": {"clients": self._count}}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """A client's optimizer starts afresh each round, so there is nothing to restore."""
+
+    def _take_turn(self, number: int, epochs: range, settings: list[Setting]) -> bool:
+        """Trains one client. Returns False if the run was told to stop first."""
+        job, worker, client = self.job, self.worker, self._clients[number]
+        self.optimization.restore_memory(self._blank_memory)
+        count, loss, weight = job.count_batches(len(client.train)), worker.meter.loss, worker.meter.weight
+        for epoch in epochs:
+            generator = seeds.generator("order", job.settings.seed, epoch, number)
+            order = client.train.shuffled(generator) if job.settings.trainer.shuffle else client.train.rows
+            requests = [job.batch_rows(order, index) for index in range(count)]
+            for index, batch in enumerate(worker.training_batches(epoch, requests)):
+                if worker.stop.signal:
+                    return False
+                # Whatever its size, a client goes through the epoch's whole stretch of the schedule.
+                step = epoch * self.steps_per_epoch + index * self.steps_per_epoch // count
+                self.local_step(batch, settings[step - epochs.start * self.steps_per_epoch], step, number)
+        if worker.meter.weight > weight:
+            self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
+        if len(client.val) and self._is_validated(epochs):
+            if (tally := measure(worker, "val", client.val.split(job.settings.trainer.batch_size))) is None:
+                return False
+            self._losses[f"client_val_loss/{client.name}"] = job.task.metrics(tally)["loss"]
+        if self._keep_clients:
+            worker.send(File(f"clients/{client.name}.pt", as_bytes(snapshot(job.model))))
+        return True
+
+    def _is_validated(self, epochs: range) -> bool:
+        trainer = self.job.settings.trainer
+        return epochs.stop == trainer.epochs or crossed(epochs.start, epochs.stop, trainer.validate_every_epochs)
+
+    def _drawn_of(self, clients: int) -> int:
+        return max(round(self._fraction * clients), 1)
+
+    def _draw(self, epoch: int) -> list[int]:
+        order = torch.randperm(len(self._clients), generator=seeds.generator("clients", self.job.settings.seed, epoch))
+        return sorted(order[: self._drawn_of(len(self._clients))].tolist())
+
+    def _dealt_to_us(self, drawn: list[int]) -> list[int]:
+        """Largest first, each to the rank with the least work so far."""
+        loads, ours = [(0, rank) for rank in range(self.worker.world.size)], []
+        for number in sorted(drawn, key=lambda number: -len(self._clients[number].train)):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + len(self._clients[number].train), rank))
+            if rank == self.worker.world.rank:
+                ours.append(number)
+        return ours

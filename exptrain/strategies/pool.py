@@ -1,0 +1,116 @@
+"""`pool`: each free rank takes the next sample that nobody has taken, for samples that cannot be batched."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from exptrain.errors import ConfigError
+from exptrain.strategies.base import Strategy
+from exptrain.strategies.flat import ALIGNMENT
+from exptrain.strategies.lock_free import LockFree
+from exptrain.strategies.synchronous import Synchronous
+from exptrain.training.job import Job
+from exptrain.world.base import World
+from exptrain.world.memory import shared_zeros
+
+
+def pool(job: Job, update: Literal["async", "sync"] = "async") -> Strategy:
+    if job.settings.loader.collate:
+        raise ConfigError("strategy=pool takes one sample at a time, so loader.collate=true does not apply.")
+    return AsyncPool(job) if update == "async" else SyncPool(job)
+
+
+class Claims:
+    """Counts the samples that were taken, through all epochs, so it never has to be reset."""
+
+    def __init__(self) -> None:
+        try:
+            self._lock = multiprocessing.get_context("fork").Lock()
+        except (OSError, ImportError) as error:
+            raise ConfigError(f"strategy=pool needs a little room in /dev/shm ({error}). Raise its size.") from error
+        self._count = shared_zeros(1, dtype=torch.int64).numpy()
+
+    def position(self, order: Tensor, epoch: int) -> int:
+        return int(self._count[0]) - epoch * len(order)
+
+    def rows(self, order: Tensor, epoch: int, start: int, ends_at: Callable[[int], bool]) -> Iterator[Tensor]:
+        """Takes rows of `order` one by one, from `start` on, until the next position is one that it `ends_at`."""
+        offset = epoch * len(order)
+        while True:
+            with self._lock:
+                position = max(int(self._count[0]) - offset, start)
+                if ends_at(position):
+                    return
+                self._count[0] = offset + position + 1
+            yield order[position : position + 1]
+
+
+class SyncPool(Synchronous):
+    def share(self, world: World) -> None:
+        super().share(world)
+        self._claims = Claims()
+
+    def turns(self, order: Tensor, epoch: int, done: int) -> Iterator[tuple[float, int, int]]:
+        worker = self.worker
+        for index in range(done, self.steps_per_epoch):
+            start, whole = index * self.job.settings.trainer.batch_size, len(self.job.batch_rows(order, index))
+            samples = worker.training_batches(epoch, self._claims.rows(order, epoch, start, (start + whole).__le__))
+            step = epoch * self.steps_per_epoch + index
+            weights = [worker.learner.backward(sample, whole=whole, step=step) for sample in samples]
+            yield sum(weights), len(weights), whole
+
+
+class AsyncPool(LockFree):
+    """A rank steps whenever it has gathered a batch's worth of samples."""
+
+    def processes(self, workers: int, *, asked: bool) -> int:
+        return workers if asked else min(workers, len(self.job.data.train))
+
+    def share(self, world: World) -> None:
+        super().share(world)
+        self._claims = Claims()
+        self._ready_for = shared_zeros(world.size, ALIGNMENT, dtype=torch.int64).numpy()[:, 0]
+        self._size = self.job.settings.trainer.batch_size
+        self._meeting = self._gathered = self._landed_at_read = self._step = 0
+        self._weight = 0.0
+
+    def begin_epoch(self, order: Tensor, epoch: int, done: int) -> None:
+        self._order = order
+
+    def turn(self, epoch: int, done: int) -> int:
+        worker, order, start = self.worker, self._order, done * self._size
+        self._meeting += 1
+
+        def ends_at(position: int) -> bool:
+            # Nobody stops before all are ready, so a rank that is deep in a large sample idles no other.
+            is_boundary = position > start and position % self._size == 0
+            return position >= len(order) or (is_boundary and self._ready_for.min() == self._meeting)
+
+        for sample in worker.training_batches(epoch, self._claims.rows(order, epoch, start, ends_at)):
+            index = (self._claims.position(order, epoch) - 1) // self._size
+            self._step = epoch * self.steps_per_epoch + index
+            if not self._gathered:
+                self._landed_at_read = self.steps_landed()
+            self._weight += worker.learner.backward(sample, whole=self._size, step=self._step)
+            self._gathered += 1
+            if self._gathered == self._size:
+                self._land_gathered()
+            if self.wants_to_meet(index + 1 - done):
+                self._ready_for[worker.world.rank] = self._meeting
+        worker.world.barrier()
+        done = -(-self._claims.position(order, epoch) // self._size)
+        if done == self.steps_per_epoch:
+            self._land_gathered()
+        return done
+
+    def settle(self) -> None:
+        self._land_gathered()
+        self.worker.world.barrier()
+
+    def _land_gathered(self) -> None:
+        if self._gathered:
+            self.land(self._step, self.worker.learner.correction(self._weight, self._size), self._landed_at_read)
+            self._gathered, self._weight = 0, 0.0
