@@ -1,20 +1,25 @@
 """The command line. Each command imports what it needs, so that help and mistakes are answered at once."""
 
 import argparse
+import contextlib
 import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from exptrain import api
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError, suggest
+from exptrain.failure import ChildFailed
 
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
 
-  exptrain [KEY=VALUE ...]       train one run
-  exptrain ui [--port N]         open the runs in MLflow
+  exptrain [KEY=VALUE ...]                  train one run
+  exptrain evaluate DIR [KEY=VALUE ...]     print the best model's test metrics
+  exptrain predict DIR INPUT --output FILE  apply the best model to new data
+  exptrain ui [--port N]                    open the runs in MLflow
 
 Examples
   exptrain +strategy=ddp_cpu
@@ -54,6 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(error.details.rstrip(), file=sys.stderr)
         print(error if isinstance(error, Interrupted) else f"error: {str(error).strip()}", file=sys.stderr)
         return error.exit_status
+    except ChildFailed as error:
+        print(f"error: {error}", file=sys.stderr)
+        return ConfigError.exit_status
 
 
 def train(parser: Parser, words: list[str]) -> int | None:
@@ -84,6 +92,32 @@ def train(parser: Parser, words: list[str]) -> int | None:
     return None
 
 
+def evaluate(parser: Parser, words: list[str]) -> None:
+    parser.description = "Prints the best model's test metrics as one JSON object."
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.path=new.csv split.test=1.0")
+    options = parser.parse_args(words)
+    from exptrain.files import as_json
+    from exptrain.saved import SavedRun
+
+    with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no JSON.
+        metrics = SavedRun(options.folder, options.overrides).test_metrics()
+    print(as_json(metrics))
+
+
+def predict(parser: Parser, words: list[str]) -> None:
+    parser.description = "Applies the best model, with its saved preprocessing, to new data."
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("source", metavar="INPUT", help="data of the kind that the run trained on")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="how to read INPUT, if it differs")
+    parser.add_argument("--output", "-o", metavar="FILE", type=Path, required=True)
+    options = parser.parse_intermixed_args(words)
+    from exptrain.saved import SavedRun
+
+    count, notes = SavedRun(options.folder, options.overrides).predict(options.source, options.output)
+    print(*notes, f"Wrote {count:,} predictions to {options.output}", sep="\n")
+
+
 def ui(parser: Parser, words: list[str]) -> None:
     parser.description = "Starts the MLflow UI on this project's store, and prints the link."
     parser.add_argument("--port", type=int, help="default: the first free one from 5000")
@@ -97,7 +131,7 @@ def ui(parser: Parser, words: list[str]) -> None:
     show_ui(resolve_uri(options.uri), options.port)
 
 
-COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {"ui": ui}
+COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {"evaluate": evaluate, "predict": predict, "ui": ui}
 
 
 def _help() -> str:

@@ -20,6 +20,7 @@ class Prepared:
     steps_per_epoch: int
     first_step: int
     preprocessing: dict[str, Any]
+    baselines: dict[str, dict[str, float]]
     notes: list[str]
 
 

@@ -1,6 +1,7 @@
 """Writing a file so that a crash leaves the old content or the new, never a part."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,14 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+def as_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which NaN and the infinities become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

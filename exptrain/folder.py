@@ -5,7 +5,6 @@ import errno
 import fcntl
 import itertools
 import json
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from exptrain.errors import ConfigError
-from exptrain.files import read_json, write_atomically, write_json
+from exptrain.files import as_json, write_atomically
 
 FORMAT = 1
 CHECKPOINTS_KEPT = 2
@@ -97,6 +96,11 @@ class RunFolder:
     def summary(self) -> Summary:
         return self.read("summary.json")  # type: ignore[no-any-return]
 
+    def home(self) -> Path:
+        """Where the config's modules and relative paths are: where the run was started, or else here."""
+        started_in = Path(self.summary()["directory"])
+        return started_in if started_in.is_dir() else Path.cwd()
+
     def config(self) -> dict[str, Any]:
         try:
             return dict(OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml")))  # type: ignore[arg-type]
@@ -105,12 +109,12 @@ class RunFolder:
 
     def read(self, name: str) -> Any:
         try:
-            return read_json(self.path / name)
+            return json.loads((self.path / name).read_bytes())
         except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot read {self.path / name}: {error}") from None
 
     def write(self, name: str, value: Any) -> None:
-        write_json(self.path / name, _finite(value))
+        write_atomically(self.path / name, f"{as_json(value, indent=2)}\n".encode())
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(config).encode())
@@ -121,7 +125,7 @@ class RunFolder:
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
-            file.write(json.dumps(_finite(row)) + "\n")
+            file.write(as_json(row) + "\n")
 
     def metrics(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
         """The whole rows from a byte offset on, each with the offset of the next."""
@@ -146,12 +150,3 @@ class RunFolder:
         keep = [path for path in self.checkpoints() if path.name <= name][:CHECKPOINTS_KEPT]
         for path in set(self.checkpoints()) - set(keep):
             path.unlink()
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

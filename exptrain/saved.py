@@ -2,45 +2,101 @@
 
 import contextlib
 import copy
+import importlib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from exptrain.config import targets
-from exptrain.config.resolved import resolve
+from exptrain.config.amend import amend
+from exptrain.data.base import Fitted
+from exptrain.data.batches import cast
+from exptrain.data.queries import Queries
 from exptrain.errors import ConfigError
+from exptrain.flags import StopFlag
 from exptrain.folder import RunFolder
-from exptrain.training.job import in_precision
+from exptrain.training.evaluation import evaluate
+from exptrain.training.feed import Feed
+from exptrain.training.job import build_job, dtype_of, in_precision
+from exptrain.training.worker import Worker
+from exptrain.world.base import World
 
 
 class SavedRun:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, overrides: Sequence[str] = ()) -> None:
         self.folder = RunFolder.open(path)
         if not (self.folder.path / "best.pt").exists():
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
-        self.settings = resolve(self.folder.config()).settings
-        self.preprocessing = self.folder.read("preprocessing.json")
+        self.settings = amend(self.folder.config(), overrides).settings
+        saved = self.folder.read("preprocessing.json")
+        self.fitted, self._sizes = Fitted(saved["task"], saved["classes"], saved["data"]), saved["sizes"]
 
     def best_model(self, given: nn.Module | None = None) -> nn.Module:
         if given is None and self.settings.choices["model"] == "python":
             raise ConfigError("This run got its model from Python, so pass it again: load(folder, model=net).")
-        with self.users_modules(), torch.random.fork_rng([]):
-            spec = self.settings.model | self.preprocessing["sizes"]
-            model = targets.build(spec, "model") if given is None else copy.deepcopy(given)
+        with self._users_modules(), torch.random.fork_rng([]):
+            model = targets.build(self.settings.model | self._sizes, "model") if given is None else copy.deepcopy(given)
         model = in_precision(model, self.settings)
         with targets.blamed_on(f"Loading {self.folder.path / 'best.pt'}"):
             model.load_state_dict(torch.load(self.folder.path / "best.pt", weights_only=True))
         return model.eval()
 
+    def test_metrics(self) -> dict[str, float]:
+        """On the data that the settings name, prepared with what was fitted in training."""
+        if self.settings.choices["data"] == "python":
+            raise ConfigError("This run got its data from Python, so no command can read it again.")
+        model = self.best_model()
+        with self._users_modules(), contextlib.chdir(self.folder.home()):
+            job = build_job(self.settings, {"model": model}, self.fitted)
+            if not len(job.data.test):
+                raise ConfigError("This run has no test part. Name new data with data.path=… split.test=1.0.")
+            world = World()
+            with targets.blamed_on("Evaluating"):
+                return evaluate(Worker.of(job, world, Feed(job, world), StopFlag(), print), "test") or {}
+
+    def predict(self, source: str, output: Path) -> tuple[int, list[str]]:
+        """Returns how many predictions were written, and notes on how the input was read."""
+        if not output.absolute().parent.is_dir():
+            raise ConfigError(f"--output {output}: there is no folder {output.parent}.")
+        if output.exists() and Path(source).exists() and output.samefile(source):
+            raise ConfigError(f"--output {output} would overwrite the input.")
+        model, queries = self.best_model(), self._queries(source, output)
+        with targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
+            count = queries.write(self._answer(model, inputs) for inputs in queries.inputs)
+        return count, queries.notes
+
+    def _queries(self, source: str, output: Path) -> Queries:
+        reader = self.settings.data.get("_target_", "exptrain.data.custom.read").rpartition(".")[0]
+        with self._users_modules():
+            read_queries = getattr(importlib.import_module(reader), "read_queries", None)
+        if read_queries is None:
+            raise ConfigError(f"{reader} has no read_queries function, so it cannot predict. Use exptrain.load().")
+        wanted = inspect.signature(read_queries).parameters.keys() - {"source", "output", "fitted"}
+        spec = {name: value for name, value in self.settings.data.items() if name in wanted}
+        offered = {"source": source, "output": output, "fitted": self.fitted, "collate": self.settings.loader.collate}
+        with self._users_modules():
+            return targets.build(spec | {"_target_": f"{reader}.read_queries"}, "data", **offered)  # type: ignore[no-any-return]
+
+    def _answer(self, model: nn.Module, inputs: Any) -> Tensor:
+        answer = model(cast(inputs, dtype_of(self.settings)))
+        answer = answer[0] if isinstance(answer, tuple | list) else answer
+        if self.fitted.task == "classification" and answer.ndim == 1:
+            answer = answer[None]
+        if self.settings.task.outputs == "probabilities" or self.fitted.task not in ("classification", "binary"):
+            return answer  # type: ignore[no-any-return]
+        return answer.softmax(1) if self.fitted.task == "classification" else answer.sigmoid()  # type: ignore[no-any-return]
+
     @contextlib.contextmanager
-    def users_modules(self) -> Iterator[None]:
+    def _users_modules(self) -> Iterator[None]:
         """Makes the modules in the directory where the run was started importable, after all others."""
-        directory = self.folder.summary()["directory"]
-        sys.path.append(directory)
+        home = str(self.folder.home())
+        sys.path.append(home)
         try:
             yield
         finally:
-            sys.path.pop(max(index for index, entry in enumerate(sys.path) if entry == directory))
+            sys.path.pop(max(index for index, entry in enumerate(sys.path) if entry == home))

@@ -59,15 +59,17 @@ class Loader(Section):
 
 
 class Split(Section):
-    kind: Literal["auto", "random", "stratified", "chronological"]
+    kind: Literal["auto", "random", "stratified", "chronological", "group", "kfold"]
     train: SplitSize
     val: SplitSize
     test: SplitSize
     seed: Seed
+    folds: Annotated[Count, Field(ge=2)] | None = None
+    fold: Annotated[int, Field(ge=0)] | None = None
 
 
 class Task(Section):
-    kind: Literal["auto", "classification", "regression"]
+    kind: Literal["auto", "classification", "binary", "regression", "restoration"]
     loss: Spec | None
     step: str | None
     outputs: Literal["logits", "probabilities"]
@@ -132,6 +134,13 @@ def check(config: dict[str, Any]) -> Settings:
 
 
 def _check_together(settings: Settings) -> None:
+    split = settings.split
+    if split.kind != "kfold" and (split.folds, split.fold) != (None, None):
+        raise ConfigError("split.folds and split.fold apply only to split=kfold.")
+    if split.kind == "kfold" and split.val is not None:
+        raise ConfigError("split.val does not apply to split=kfold, where a fold is the validation part.")
+    if split.kind == "kfold" and (split.folds is None or split.fold is None or split.fold >= split.folds):
+        raise ConfigError(f"split.fold={split.fold} must be below split.folds={split.folds}: it counts from 0.")
     if settings.choices["strategy"] == "prefetch" and not settings.loader.workers:
         raise ConfigError("strategy=prefetch needs loader.workers of 1 or more. Without loaders it is strategy=single.")
     if settings.loader.depth and settings.loader.depth < settings.loader.workers:

@@ -69,6 +69,23 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """How targets were standardised, along their last dimension: `(value - mean) / deviation`."""
+
+    mean: list[float]
+    deviation: list[float]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a run saved of its `Data`. A reader that is given this applies it, and fits nothing."""
+
+    task: str
+    classes: list[Any] | None
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Data:
     train: Part
     val: Part
@@ -76,12 +93,17 @@ class Data:
     task: str
     """The task that the targets are prepared for."""
     classes: list[Any] | None = None
-    """The user's label behind each output."""
+    """The user's label behind each output. For `binary` with one label: those behind 0 and 1."""
     groups: Groups | None = None
     sizes: dict[str, Any] = field(default_factory=dict)
     """Values for a model's `from_data` arguments, where the first sample does not tell them."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """What was fitted on the training part, as JSON. It is saved with the model."""
+    target_scale: Scale | None = None
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Test metrics of methods that need no training, by name."""
+    evaluation_batch_size: int | None = None
+    """1 where the samples of the validation and test parts differ in size."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the data was read."""
 

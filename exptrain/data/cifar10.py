@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from exptrain.data.base import Data
+from exptrain.data.base import Data, Fitted
 from exptrain.data.download import download
 from exptrain.data.paths import existing
 from exptrain.data.pixels import Labelled, labelled_images
@@ -12,7 +12,7 @@ from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
 
-def read(split: Splitter, path: str | None = None) -> Data:
+def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None) -> Data:
     from torchvision.datasets import CIFAR10
 
     root = download("CIFAR10") if path is None else existing(path).resolve()
@@ -21,7 +21,7 @@ def read(split: Splitter, path: str | None = None) -> Data:
         train, test = CIFAR10(str(root), train=True), CIFAR10(str(root), train=False)
     except RuntimeError:
         raise ConfigError(f"data.path: {root} does not hold an undamaged {CIFAR10.base_folder} folder.") from None
-    return labelled_images(_labelled(train), _labelled(test), train.classes, split)
+    return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted)
 
 
 def _labelled(dataset: Any) -> Labelled:

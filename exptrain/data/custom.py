@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from exptrain.data.base import Batched, Data, Groups, Tensors
+from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -22,6 +22,7 @@ def read(
     classes: Literal["scan"] | list[Any] | None = None,
     *,
     task: str = "auto",
+    fitted: Fitted | None = None,
     model_needs_sizes: bool = False,
     ignored_label: int = -100,
 ) -> Data:
@@ -38,12 +39,13 @@ def read(
     cut = split.cut(
         len(train),
         labels=lambda: as_codes(train_labels(), "split=stratified"),
+        groups=(groups := _groups(members)),
         own_val=val is not None,
         own_test=test is not None,
     )
-    datasets = [train, val, test]
+    datasets, classes = [train, val, test], fitted.classes if fitted else classes
     # A model of the user's own gets whole numbers as they are, as it would in plain PyTorch.
-    must_scan = classes is None and label is not None and (model_needs_sizes or isinstance(label, str))
+    must_scan = not fitted and classes is None and label is not None and (model_needs_sizes or isinstance(label, str))
     if task != "classification" and classes is not None:
         raise ConfigError(f"data.classes does not apply to task={task}.")
     if task == "classification" and (must_scan or classes == "scan"):
@@ -55,7 +57,7 @@ def read(
         *cut.of(datasets[0], val=datasets[1], test=datasets[2]),
         task=task,
         classes=classes if isinstance(classes, list) else None,
-        groups=_groups(members),
+        groups=groups,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from exptrain.data.base import Data
+from exptrain.data.base import Data, Fitted
 from exptrain.data.download import download
 from exptrain.data.paths import download_folder, existing
 from exptrain.data.pixels import Labelled, labelled_images
@@ -20,7 +20,9 @@ DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
 
-def read(split: Splitter, name: Literal["MNIST", "FashionMNIST"], path: str | None = None) -> Data:
+def read(
+    split: Splitter, name: Literal["MNIST", "FashionMNIST"], path: str | None = None, fitted: Fitted | None = None
+) -> Data:
     if path is not None:
         files = _find(existing(path), name)
     else:
@@ -29,7 +31,7 @@ def read(split: Splitter, name: Literal["MNIST", "FashionMNIST"], path: str | No
     if not files:
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
-    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split)
+    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted)
 
 
 def _find(root: Path, name: str) -> list[Path] | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exptrain.data.base import Batched, Data
+from exptrain.data.base import Batched, Data, Fitted
 from exptrain.data.split import Splitter
 
 Labelled = tuple[Tensor, Tensor]
@@ -26,10 +26,12 @@ class Pixels(Batched):
         return images, self.labels.index_select(0, rows)
 
 
-def labelled_images(train: Labelled, test: Labelled | None, classes: Sequence[Any], split: Splitter) -> Data:
+def labelled_images(
+    train: Labelled, test: Labelled | None, classes: Sequence[Any], split: Splitter, fitted: Fitted | None
+) -> Data:
     images, labels = train
     cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
-    mean, deviation = _channel_moments(images, cut.train)
+    mean, deviation = _saved_moments(fitted) if fitted else _channel_moments(images, cut.train)
     own_test = None if test is None else Pixels(test, mean, deviation)
     return Data(
         *cut.of(Pixels(train, mean, deviation), test=own_test),
@@ -37,6 +39,10 @@ def labelled_images(train: Labelled, test: Labelled | None, classes: Sequence[An
         classes=list(classes),
         preprocessing={"mean": mean.tolist(), "deviation": deviation.tolist()},
     )
+
+
+def _saved_moments(fitted: Fitted) -> tuple[Tensor, Tensor]:
+    return torch.tensor(fitted.preprocessing["mean"]), torch.tensor(fitted.preprocessing["deviation"])
 
 
 def _channel_moments(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

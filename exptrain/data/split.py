@@ -8,7 +8,7 @@ from torch import Tensor
 
 from exptrain import seeds
 from exptrain.config.settings import Split
-from exptrain.data.base import Part
+from exptrain.data.base import Groups, Part
 from exptrain.errors import ConfigError
 
 
@@ -29,8 +29,8 @@ class Cut(NamedTuple):
 class Splitter:
     """Readers call this before they fit anything, so that they can fit on the training part alone."""
 
-    def __init__(self, settings: Split) -> None:
-        self.settings = settings
+    def __init__(self, settings: Split, *, needs_training_part: bool = True) -> None:
+        self.settings, self._least_train = settings, int(needs_training_part)
         self.kind: str = settings.kind
         """The kind that was used, once `auto` is settled."""
         self.notes: list[str] = []
@@ -41,25 +41,46 @@ class Splitter:
         *,
         suggested: str = "random",
         labels: Callable[[], Tensor] | None = None,
+        groups: Groups | None = None,
         own_val: bool = False,
         own_test: bool = False,
         held_out: float = 0.1,
     ) -> Cut:
         """`labels` gives each row's class, and is called only if needed. `held_out` is the default fraction."""
         self.kind = suggested if self.settings.kind == "auto" else self.settings.kind
-        val = self._size("val", count, own_val, held_out)
-        test = self._size("test", count, own_test, held_out)
-        train = self._train_size(count, val, test)
+        is_kfold = self.kind == "kfold"
+        if is_kfold and own_val:
+            raise ConfigError("split=kfold makes the validation part itself, but this data brings its own.")
+        test = self._size("test", count, own_test, 0 if is_kfold else held_out)
+        val = self._size("val", count, own_val, 0 if is_kfold else held_out)
+        if not self._least_train and test == count:
+            val = 0
         if self.kind == "chronological":
+            train = self._train_size(count, val, test)
             return Cut(*torch.arange(train + val + test).split([train, val, test]))
-        order = torch.randperm(count, generator=seeds.generator("split", self.settings.seed))
-        if self.kind == "stratified":
+
+        generator = seeds.generator("split", self.settings.seed)
+        order = torch.randperm(count, generator=generator)
+        if self.kind == "stratified" or (is_kfold and suggested == "stratified"):
             if labels is None:
                 raise ConfigError("split=stratified needs one class for each sample. Use split=random.")
             order = _evenly_by_class(order, labels())
+        if is_kfold:
+            order, val = self._fold_first(order, test)
+        elif self.kind == "group":
+            order, test, val = _by_whole_groups(order, groups, generator, test, val)
         # The test part comes first, so that it stays the same when the other two change size.
+        train = self._train_size(count, val, test)
         parts = order[: test + val + train].split([test, val, train])
         return Cut(*(rows.sort().values for rows in reversed(parts)))
+
+    def _fold_first(self, order: Tensor, test: int) -> tuple[Tensor, int]:
+        """`order` with our fold right after the test part, and the fold's size."""
+        if (self.settings.folds or 0) > len(order) - test:
+            raise ConfigError(f"split.folds={self.settings.folds} is more than the {len(order) - test:,} rows.")
+        folds = list(order[test:].tensor_split(self.settings.folds or 1))
+        fold = folds.pop(self.settings.fold or 0)
+        return torch.cat([order[:test], fold, *folds]), len(fold)
 
     def _size(self, name: str, count: int, is_own: bool, default: float) -> int:
         asked = getattr(self.settings, name)
@@ -75,7 +96,7 @@ class Splitter:
         train = rest if asked is None else _rows(asked, count)
         if isinstance(asked, float) and 0 < train - rest <= 1:  # Three fractions may all round up.
             train = rest
-        if not 0 < train <= rest:
+        if not self._least_train <= train <= rest:
             raise ConfigError(
                 f"The data has {count:,} rows, which cannot be cut into {max(train, 0):,} for training, "
                 f"{val:,} for validation and {test:,} for testing. Change split.train, split.val or split.test."
@@ -87,6 +108,27 @@ def _rows(size: float, count: int) -> int:
     if isinstance(size, int):
         return size
     return max(round(size * count), 1) if size else 0
+
+
+def _by_whole_groups(
+    order: Tensor, groups: Groups | None, generator: torch.Generator, test: int, val: int
+) -> tuple[Tensor, int, int]:
+    """`order` sorted by group, the groups in random order, and the nearest sizes that cut no group in two."""
+    if groups is None:
+        raise ConfigError("split=group needs data with groups. Set data.group, or give several files or data sets.")
+    places = torch.randperm(len(groups.names), generator=generator)[groups.of_row[order]]
+    ends = torch.cat([places.new_zeros(1), places.unique(return_counts=True)[1].cumsum(0)])
+    present, needed = len(ends) - 1, 1 + bool(val) + bool(test)
+    if present < needed and test < len(order):
+        raise ConfigError(f"split=group needs {needed} groups, but the data has {present}. Set split.test=0.")
+
+    def nearest(first: int, rows: int, spare: int) -> int:
+        last = int((ends - ends[first] - rows).abs().argmin())
+        return min(max(last, first + 1), present - spare) if rows else first
+
+    after_test = nearest(0, test, spare=(1 + bool(val)) * (test < len(order)))
+    after_val = nearest(after_test, val, spare=1)
+    return order[places.argsort(stable=True)], int(ends[after_test]), int(ends[after_val] - ends[after_test])
 
 
 def _evenly_by_class(order: Tensor, labels: Tensor) -> Tensor:

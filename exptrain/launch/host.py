@@ -24,8 +24,6 @@ from exptrain.process import Channel, Child, Done, redirect_output, with_message
 from exptrain.strategies.base import Strategy
 from exptrain.training.feed import Feed
 from exptrain.training.job import build_job
-from exptrain.training.learner import Learner
-from exptrain.training.meter import Meter
 from exptrain.training.progress import Progress
 from exptrain.training.trial import tried
 from exptrain.training.worker import Worker
@@ -71,8 +69,7 @@ class Host:
         self._feed.start_loaders(rank)
         self._placement.settle_in(rank)
         world.join(rank, self._pulses[rank])
-        meter = Meter()
-        worker = Worker(job, world, self._feed, Learner(job, meter, world.pulse), meter, self._stop, channel.send)
+        worker = Worker.of(job, world, self._feed, self._stop, channel.send)
         strategy.join(worker)
         progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
         finished = loop.train(worker, strategy, progress, Checkpointer(worker, strategy, progress))
@@ -118,6 +115,7 @@ class Host:
                 "classes": data.classes,
                 "data": data.preprocessing,
             },
+            baselines=data.baselines,
             notes=job.notes,
         )
 

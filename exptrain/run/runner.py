@@ -129,7 +129,7 @@ class Runner:
             "transport",
             "steps_per_epoch",
         )
-        self._update(**{name: getattr(plan, name) for name in told}, notes=plan.notes)
+        self._update(**{name: getattr(plan, name) for name in told}, baselines=plan.baselines, notes=plan.notes)
         self._terminal.prepared(plan)
         self._tracker.begin()
 

@@ -94,6 +94,8 @@ class Terminal:
         row("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
         if summary["test"]:
             row("test", _values(summary["test"], "test/"), "bold green")
+        for name, metrics in summary["baselines"].items():
+            row("baseline", f"{name}: {_values(metrics, 'test/')}")
         spent = {name: sum(rank[f"{name}_s"] for rank in summary["ranks"]) for name in ("compute", "load", "wait")}
         whole = sum(spent.values()) or 1.0
         shares = ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in spent.items())

@@ -127,7 +127,7 @@ class FedAvg(Averaging):
         if worker.meter.weight > weight:
             self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
         if len(client.val) and self._is_validated(epochs):
-            if (tally := measure(worker, "val", client.val.split(job.settings.trainer.batch_size))) is None:
+            if (tally := measure(worker, "val", client.val.split(job.batch_size_of("val")))) is None:
                 return False
             self._losses[f"client_val_loss/{client.name}"] = job.task.metrics(tally)["loss"]
         if self._keep_clients:

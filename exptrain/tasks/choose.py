@@ -12,11 +12,18 @@ from exptrain.config.settings import Settings, Spec
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
 from exptrain.tasks.base import Task
+from exptrain.tasks.binary import Binary
 from exptrain.tasks.classification import Classification
 from exptrain.tasks.regression import Regression
+from exptrain.tasks.restoration import Restoration
 from exptrain.tasks.step import UserStep
 
-TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "binary": Binary,
+    "regression": Regression,
+    "restoration": Restoration,
+}
 
 
 def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
@@ -27,8 +34,8 @@ def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
             raise ConfigError("task.step computes the loss itself, so task.loss and task.outputs do not apply.")
         return UserStep(data, targets.locate(chosen.step, "task.step"), probabilities=False, batched=batched)
     kind = data.task if chosen.kind == "auto" else chosen.kind
-    if probabilities and kind == "regression":
-        raise ConfigError("task.outputs=probabilities does not apply to task=regression.")
+    if probabilities and kind in ("regression", "restoration"):
+        raise ConfigError(f"task.outputs=probabilities does not apply to task={kind}.")
     loss = _build_loss(chosen.loss, kind, dtype) if chosen.loss else None
     if probabilities and isinstance(loss, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss):
         raise ConfigError(f"task.loss: {type(loss).__name__} takes logits, but task.outputs=probabilities.")
@@ -37,8 +44,8 @@ def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
 
 def _build_loss(spec: Spec, kind: str, dtype: torch.dtype) -> Callable[..., Any]:
     """Without a `_target_`, the keys are arguments to the task's usual loss."""
-    usual = {"classification": "torch.nn.CrossEntropyLoss", "regression": "torch.nn.MSELoss"}
-    spec = {"_target_": usual[kind], **spec}
+    usual = {"classification": "torch.nn.CrossEntropyLoss", "binary": "torch.nn.BCEWithLogitsLoss"}
+    spec = {"_target_": usual.get(kind, "torch.nn.MSELoss"), **spec}
     for name in ("weight", "pos_weight"):
         if isinstance(spec.get(name), list) and spec["_target_"].startswith("torch."):
             with targets.blamed_on(f"task.loss.{name}"):

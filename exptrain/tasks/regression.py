@@ -25,7 +25,7 @@ class Spread:
 
 
 class Regression(Task):
-    modes: ClassVar = {"loss": "min", "mse": "min", "mae": "min", "r2": "max"}
+    modes: ClassVar = {"loss": "min", "mse": "min", "mse_scaled": "min", "mae": "min", "r2": "max"}
 
     def default_loss(self) -> Callable[..., Tensor]:
         return nn.MSELoss()
@@ -35,7 +35,7 @@ class Regression(Task):
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         # Unbatched samples may differ in length, so their values count as one column.
-        columns = target.shape[-1] if target.ndim > 1 and self.batched else 1
+        columns = target.shape[-1] if target.ndim > 1 and (self.batched or self.data.target_scale) else 1
         truth = target.double().reshape(-1, columns).numpy()
         errors = prediction.double().reshape(-1, columns).numpy() - truth
         mean = truth.mean(0)
@@ -43,12 +43,14 @@ class Regression(Task):
         return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "spread": spread}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
-        """As scikit-learn gives them: the plain average over the target's columns."""
+        """As scikit-learn gives them: the plain average over the target's columns, in the data's own units."""
         squared, spread = tally["squared"], tally["spread"]
         varies = spread.squares > 0
         unexplained = np.where(varies, squared / np.where(varies, spread.squares, 1), squared != 0)
+        scale = self.data.target_scale
+        units = np.array(scale.deviation if scale else 1.0)
         return {
-            "mse": float(squared.mean() / spread.count),
-            "mae": float(tally["absolute"].mean() / spread.count),
+            "mse": float((squared * units**2).mean() / spread.count),
+            "mae": float((tally["absolute"] * units).mean() / spread.count),
             "r2": float(1 - unexplained.mean()),
-        }
+        } | ({"mse_scaled": float(squared.mean() / spread.count)} if scale else {})

@@ -10,7 +10,7 @@ from exptrain.tasks.base import Tally, Task, ratio
 
 
 class UserStep(Task):
-    modes: ClassVar = {"loss": "min"}
+    modes: ClassVar = {"loss": "min", "accuracy": "max"}
 
     def default_loss(self) -> Callable[..., Tensor]:
         raise ConfigError("task.step must name a function step(model, batch).")

@@ -17,7 +17,7 @@ def evaluate(worker: Worker, part: str) -> dict[str, float] | None:
     Ranks take whole batches in turn, so the batches are those that one process would see.
     """
     job, world = worker.job, worker.world
-    rows, size = getattr(job.data, part).rows, job.settings.trainer.batch_size
+    rows, size = getattr(job.data, part).rows, job.batch_size_of(part)
     if not len(rows):
         return {}
     mine = (rows[start : start + size] for start in range(world.rank * size, len(rows), world.size * size))

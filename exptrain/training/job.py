@@ -11,8 +11,7 @@ from torch.nn.parameter import is_lazy
 from exptrain import seeds
 from exptrain.config import targets
 from exptrain.config.settings import Settings
-from exptrain.data import custom
-from exptrain.data.base import Data
+from exptrain.data.base import Data, Fitted
 from exptrain.data.batches import BatchReader
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
@@ -58,6 +57,9 @@ class Job:
         is_mixed = self.settings.trainer.precision == "bf16"
         return torch.autocast("cpu", torch.bfloat16) if is_mixed else contextlib.nullcontext()
 
+    def batch_size_of(self, part: str) -> int:
+        return (part != "train" and self.data.evaluation_batch_size) or self.settings.trainer.batch_size
+
     def count_batches(self, samples: int) -> int:
         full, rest = divmod(samples, self.settings.trainer.batch_size)
         return max(full + (rest >= self.traits.least_batch), 1)
@@ -69,17 +71,17 @@ class Job:
         return order[index * size : None if is_last else (index + 1) * size]
 
 
-def build_job(settings: Settings, given: dict[str, Any]) -> Job:
-    """`given` holds the model or the data where they came from Python."""
-    dtype = torch.float64 if settings.trainer.precision == "fp64" else torch.float32
-    splitter = Splitter(settings.split)
-    data = _read_data(settings, splitter, given)
+def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
+    """`given` holds the model or the data where they are not to be built. With `fitted`, nothing is fitted again."""
+    dtype = dtype_of(settings)
+    splitter = Splitter(settings.split, needs_training_part=fitted is None)
+    data = _read_data(settings, splitter, given, fitted)
     readers = {
         name: BatchReader(part.dataset, name, settings.seed, dtype, collate=settings.loader.collate)
         for name, part in data.parts()
     }
     task = build_task(settings, data, dtype)
-    wanted = [name for name, value in settings.model.items() if value == FROM_DATA]
+    wanted = [name for name, value in settings.model.items() if value == FROM_DATA and "model" not in given]
     sizes = _sizes(data, wanted) if wanted else {}
     model = given["model"] if "model" in given else build_model(settings, sizes)
     model = in_precision(model, settings)
@@ -93,6 +95,10 @@ def build_job(settings: Settings, given: dict[str, Any]) -> Job:
     if not job.trainable():
         raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")
     return job
+
+
+def dtype_of(settings: Settings) -> torch.dtype:
+    return torch.float64 if settings.trainer.precision == "fp64" else torch.float32
 
 
 def build_model(settings: Settings, sizes: dict[str, Any]) -> Any:
@@ -114,17 +120,19 @@ def _make_our_own(model: nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any]) -> Data:
+def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fitted: Fitted | None) -> Data:
     # Data that is made up at random then stays the same through a sweep over `seed`.
     seeds.seed_everything(settings.split.seed)
     offered: dict[str, Any] = {
         "split": splitter,
-        "task": settings.task.kind,
+        "task": fitted.task if fitted else settings.task.kind,
+        "fitted": fitted,
+        "dtype": dtype_of(settings),
         "model_needs_sizes": FROM_DATA in settings.model.values(),
         "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
     }
     if "data" in given:
-        return custom.read(**given["data"], **offered)
+        return targets.bind({"_target_": "exptrain.data.custom.read"}, "data", **offered)(**given["data"])  # type: ignore[no-any-return]
     data = targets.build(settings.data, "data", **offered)
     if not isinstance(data, Data):
         raise ConfigError("data._target_ names a reader. For a Dataset, use data=custom data.train._target_=….")
@@ -139,7 +147,8 @@ def _sizes(data: Data, wanted: list[str]) -> dict[str, Any]:
 
     known = dict(data.sizes)
     if data.classes is not None:
-        known = {"classes": len(data.classes), "output_shape": [len(data.classes)]} | known
+        outputs = [] if data.task == "binary" else [len(data.classes)]
+        known = {"classes": len(data.classes), "output_shape": outputs} | known
     if {"input_shape", "output_shape"} & set(wanted) - known.keys():
         inputs, outputs = isolated(shapes)
         known = {"input_shape": inputs, "output_shape": outputs} | known

@@ -72,7 +72,7 @@ def _try_step(job: Job) -> Traits:
 
 
 def _first_batch(job: Job, name: str) -> tuple[Any, int]:
-    rows = getattr(job.data, name).rows[: min(_SAMPLES, job.settings.trainer.batch_size)]
+    rows = getattr(job.data, name).rows[: min(_SAMPLES, job.batch_size_of(name))]
     with blamed_on(f"Reading the {name} data"):
         batch = job.readers[name].read(rows, epoch=-1)
     return (batch, len(rows)) if job.settings.loader.collate else (batch[0], 1)

@@ -25,6 +25,11 @@ class Worker:
     send: Callable[[Any], None]
     """Sends an event to the runner."""
 
+    @classmethod
+    def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":
+        meter = Meter()
+        return cls(job, world, feed, Learner(job, meter, world.pulse), meter, stop, send)
+
     @property
     def leads(self) -> bool:
         return self.world.rank == 0

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exptrain.config.settings import Split
+from exptrain.data.base import Groups
 from exptrain.data.split import Splitter
 
 
-def cut(count, labels=None, **keys):
+def cut(count, labels=None, groups=None, **keys):
     settings = Split(**{"kind": "random", "train": None, "val": None, "test": None, "seed": 0} | keys)
-    return Splitter(settings).cut(count, labels=lambda: labels)
+    return Splitter(settings).cut(count, labels=lambda: labels, groups=groups)
 
 
 @given(
@@ -39,3 +40,20 @@ def test_chronological_follows_the_datas_order_and_may_leave_rows_out():
 def test_the_test_part_depends_on_the_splits_seed_alone():
     assert cut(100).test.equal(cut(100, train=20, val=0.3).test)
     assert not cut(100).test.equal(cut(100, seed=1).test)
+
+
+@given(st.integers(10, 200), st.integers(2, 7))
+def test_the_folds_validate_each_row_once(count, folds):
+    cuts = [cut(count, kind="kfold", folds=folds, fold=fold) for fold in range(folds)]
+    assert sorted(torch.cat([parts.val for parts in cuts]).tolist()) == list(range(count))
+    assert all(sorted(torch.cat(parts).tolist()) == list(range(count)) for parts in cuts)
+
+
+@given(st.lists(st.integers(1, 40), min_size=3, max_size=12), st.integers(0, 9))
+def test_no_group_lies_in_two_parts(sizes, seed):
+    of_row = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    parts = cut(len(of_row), groups=Groups(list(map(str, range(len(sizes)))), of_row), kind="group", seed=seed)
+    members = [set(of_row[rows].tolist()) for rows in parts]
+    assert all(members)
+    assert sum(map(len, members)) == len(sizes)
+    assert sum(map(len, parts)) == len(of_row)

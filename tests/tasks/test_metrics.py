@@ -54,3 +54,14 @@ def test_bf16_learns_and_saves_fp32_weights():
     run = train("trainer.precision=bf16", "trainer.epochs=4", "strategy=ddp_cpu")
     assert run.summary["test"]["accuracy"] > 0.85
     assert {tensor.dtype for tensor in run.weights().values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_binary_metrics_are_scikit_learns(labels):
+    x = mine.Points().x
+    y = (x[:, 1 : 1 + labels] > 0.3).long().squeeze(1)
+    run = train(*WORDS, "task=binary", data=dict.fromkeys(["train", "val", "test"], TensorDataset(x, y)))
+    chances = exptrain.load(run.dir)(x).sigmoid().detach().flatten()
+    truth, said = y.flatten(), chances > 0.5
+    expected = {"loss": metrics.log_loss(truth, chances), "accuracy": metrics.accuracy_score(truth, said)}
+    assert run.summary["test"] == pytest.approx(expected | {"f1": metrics.f1_score(truth, said)})

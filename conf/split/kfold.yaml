@@ -1,0 +1,3 @@
+kind: kfold
+folds: 5
+fold: 0

@@ -1,0 +1,27 @@
+"""What a reader returns for `exptrain predict`.
+
+A reader that can predict has, beside `read`, a function
+
+    def read_queries(source: str, output: Path, fitted: Fitted, **its_config_keys) -> Queries
+
+which prepares `source` as the training data was prepared, and refuses at once an `output` that it cannot write.
+It gets those of the run's `data.*` keys that it names as arguments.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Queries:
+    inputs: Iterable[Any]
+    """What the model is called with, in turn: batches, or single samples under `loader.collate=false`."""
+    write: Callable[[Iterable[Tensor]], int]
+    """Writes the model's answers, one for each input, in the user's own terms, and returns how many.
+
+    They are probabilities for `classification` (in dimension 1) and `binary`, and else the model's own outputs.
+    """
+    notes: list[str] = field(default_factory=list)
