@@ -1,5 +1,6 @@
 """CIFAR-10, through torchvision, which checks the files' checksums before it unpickles them."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from exptrain.data.base import Data, Fitted
 from exptrain.data.download import download
 from exptrain.data.paths import existing
 from exptrain.data.pixels import Labelled, labelled_images
+from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
@@ -22,6 +24,12 @@ def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None)
     except RuntimeError:
         raise ConfigError(f"data.path: {root} does not hold an undamaged {CIFAR10.base_folder} folder.") from None
     return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted)
+
+
+def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
+    from exptrain.data.image_queries import built_in_queries
+
+    return built_in_queries(source, output, fitted, collate, channels=3, side=32)
 
 
 def _labelled(dataset: Any) -> Labelled:

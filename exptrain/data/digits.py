@@ -1,9 +1,12 @@
 """scikit-learn's 1,797 handwritten digits of 8×8 pixels, which need no download."""
 
+from pathlib import Path
+
 import torch
 
 from exptrain.data.base import Data, Fitted
 from exptrain.data.pixels import labelled_images
+from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 
 
@@ -13,3 +16,9 @@ def read(split: Splitter, fitted: Fitted | None = None) -> Data:
     pixels, labels = load_digits(return_X_y=True)
     images = torch.from_numpy(pixels).to(torch.uint8).view(-1, 1, 8, 8)
     return labelled_images((images, torch.from_numpy(labels).long()), None, range(10), split, fitted)
+
+
+def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
+    from exptrain.data.image_queries import built_in_queries
+
+    return built_in_queries(source, output, fitted, collate, channels=1, side=8, white=16)

@@ -13,6 +13,7 @@ from exptrain.data.base import Data, Fitted
 from exptrain.data.download import download
 from exptrain.data.paths import download_folder, existing
 from exptrain.data.pixels import Labelled, labelled_images
+from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
@@ -32,6 +33,12 @@ def read(
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
     return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted)
+
+
+def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
+    from exptrain.data.image_queries import built_in_queries
+
+    return built_in_queries(source, output, fitted, collate, channels=1, side=28)
 
 
 def _find(root: Path, name: str) -> list[Path] | None:

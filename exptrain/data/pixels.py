@@ -1,6 +1,6 @@
 """Labelled images that are held as bytes, and standardised a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ def labelled_images(
 ) -> Data:
     images, labels = train
     cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
-    mean, deviation = _saved_moments(fitted) if fitted else _channel_moments(images, cut.train)
+    batches = (images.index_select(0, rows) for rows in cut.train.split(2048))
+    mean, deviation = saved_moments(fitted) if fitted else channel_moments(batches)
     own_test = None if test is None else Pixels(test, mean, deviation)
     return Data(
         *cut.of(Pixels(train, mean, deviation), test=own_test),
@@ -41,16 +42,15 @@ def labelled_images(
     )
 
 
-def _saved_moments(fitted: Fitted) -> tuple[Tensor, Tensor]:
+def saved_moments(fitted: Fitted) -> tuple[Tensor, Tensor]:
     return torch.tensor(fitted.preprocessing["mean"]), torch.tensor(fitted.preprocessing["deviation"])
 
 
-def _channel_moments(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def channel_moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     """From a histogram of each channel, which is exact and needs no copy in floating point."""
-    counts = torch.zeros(images.shape[1], 256, dtype=torch.float64)
-    for some in rows.split(2048):
-        for channel, pixels in enumerate(images.index_select(0, some).unbind(1)):
-            counts[channel] += torch.bincount(pixels.flatten(), minlength=256)
+    counts = torch.zeros(1, 256, dtype=torch.float64)
+    for images in batches:
+        counts = counts + torch.stack([pixels.flatten().bincount(minlength=256) for pixels in images.unbind(1)])
     shares, values = counts / counts.sum(1, keepdim=True), torch.arange(256.0, dtype=torch.float64)
     mean = shares @ values
     deviation = (shares @ values**2 - mean**2).clamp(min=0).sqrt()

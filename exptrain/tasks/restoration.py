@@ -4,25 +4,20 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from exptrain.data.quality import as_scored, psnr
 from exptrain.tasks.base import Tally
 from exptrain.tasks.regression import Regression
-
-_BEST_PSNR = 100.0
 
 
 class Restoration(Regression):
     modes: ClassVar = Regression.modes | {"psnr": "max"}
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
+        if (shave := self.data.preprocessing.get("shave")) is not None:
+            prediction, target = as_scored(prediction, shave), as_scored(target, shave)
         # Images differ in size, so all their values count as one column.
         tally = super().tally(prediction.reshape(-1), target.reshape(-1))
         return tally | {"psnr": float(psnr(prediction, target).sum()), "images": len(target)}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         return super().summarize(tally) | {"psnr": tally["psnr"] / tally["images"]}
-
-
-def psnr(prediction: Tensor, target: Tensor) -> Tensor:
-    """Of each sample in a batch, in dB, for a peak value of 1."""
-    errors = (prediction.double() - target.double()).square().reshape(len(target), -1).mean(1)
-    return (-10 * errors.log10()).clamp(max=_BEST_PSNR)

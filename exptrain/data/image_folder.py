@@ -1,0 +1,191 @@
+"""A folder of images for each class."""
+
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from exptrain.data.base import Data, Fitted, Part
+from exptrain.data.image_files import find_images, is_visible, load, peek
+from exptrain.data.image_queries import image_queries
+from exptrain.data.image_store import ImageStore, default_room
+from exptrain.data.image_transforms import Steps, Transform, built, standardised, transformed
+from exptrain.data.own_parts import find_parts
+from exptrain.data.pixels import Pixels, channel_moments, saved_moments
+from exptrain.data.queries import Queries
+from exptrain.data.split import Splitter
+from exptrain.data.streams import streams_of
+from exptrain.errors import ConfigError, suggest
+
+Side = Annotated[int, Field(ge=1, le=8192)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
+
+_LARGEST_KEPT, _USUAL_SIZE = 256, (64, 64)
+
+
+@dataclass
+class Transformed(Dataset[tuple[Tensor, Tensor]]):
+    store: ImageStore
+    labels: Tensor
+    steps: list[Transform]
+    moments: tuple[Tensor, Tensor] = (torch.zeros(1), torch.ones(1))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        return standardised(self.pixels(row), *self.moments), self.labels[row].clone()
+
+    def pixels(self, row: int) -> Tensor:
+        return transformed(self.store.image(row), self.steps, self.store.files[row])
+
+    def finished(self, moments: tuple[Tensor, Tensor], augment: list[Transform]) -> Dataset[Any]:
+        if augment or self.steps or self.store.on_demand:
+            return replace(self, steps=augment + self.steps, moments=moments)
+        return Pixels((self.store.stacked(), self.labels), *moments)
+
+
+def read(
+    split: Splitter,
+    path: str,
+    val_path: str | None = None,
+    test_path: str | None = None,
+    size: Size | None = None,
+    color: Literal["auto", "gray", "rgb"] = "auto",
+    augment: Steps = None,
+    transforms: Steps = None,
+    cache_mb: Annotated[float, Field(ge=0, le=1e9)] | None = None,
+    source: str | None = None,
+    *,
+    task: str = "auto",
+    fitted: Fitted | None = None,
+) -> Data:
+    random_steps, steps = built(augment, "data.augment"), built(transforms, "data.transforms")
+    notes: list[str] = []
+    folders = find_parts(path, val_path, test_path, source, lambda entry: entry.is_dir() and is_visible(entry.name))
+    listed = {part: _list_classes(folder, notes) for part, folder in folders.items()}
+    classes = list(fitted.classes or []) if fitted else list(listed["train"])
+    task = _checked_task(task, classes, path)
+    labels = {part: _labels(by_class, classes, folders[part]) for part, by_class in listed.items()}
+    files = {part: [file for some in by_class.values() for file in some] for part, by_class in listed.items()}
+    cut = split.cut(
+        len(files["train"]),
+        suggested="stratified",
+        labels=lambda: labels["train"],
+        own_val="val" in files,
+        own_test="test" in files,
+    )
+    if fitted:
+        channels, size = _saved_format(fitted)
+    else:
+        channels, size = _format([files["train"][row] for row in cut.train.tolist()], color, size, bool(steps), notes)
+
+    sets, room = {}, default_room() if cache_mb is None else int(cache_mb * 2**20)
+    for part in files:
+        sets[part] = Transformed(store := ImageStore(files[part], channels, size, room), labels[part], steps)
+        room -= store.held_bytes
+    if on_demand := sum(images.store.on_demand for images in sets.values()):
+        notes.append(f"{on_demand:,} images do not fit data.cache_mb, and are decoded each time they are needed.")
+    _check_shapes(list(sets.values()), random_steps)
+    moments = saved_moments(fitted) if fitted else _fit(sets["train"], cut.train, notes)
+
+    plain = {part: images.finished(moments, []) for part, images in sets.items()}
+    _, val, test = cut.of(plain["train"], val=plain.get("val"), test=plain.get("test"))
+    train = Part(sets["train"].finished(moments, random_steps) if random_steps else plain["train"], cut.train)
+    fit = {"channels": channels, "size": size, "mean": moments[0].tolist(), "deviation": moments[1].tolist()}
+    return Data(train, val, test, task, classes, preprocessing=fit, notes=notes)
+
+
+def read_queries(
+    source: str, output: Path, fitted: Fitted, transforms: Steps = None, *, collate: bool = True
+) -> Queries:
+    steps, (channels, size) = built(transforms, "data.transforms"), _saved_format(fitted)
+    return image_queries(source, output, fitted, lambda f: transformed(load(f, channels, size), steps, f), collate)
+
+
+def _list_classes(root: Path, notes: list[str]) -> dict[str, list[Path]]:
+    by_class: dict[str, list[Path]] = {}
+    images = find_images(root, notes)
+    loose = [file for file in images if root in (file, file.parent)]
+    for file in images:
+        if root not in (file, file.parent):
+            # macOS spells accents apart from their letters.
+            by_class.setdefault(unicodedata.normalize("NFC", file.parts[len(root.parts)]), []).append(file)
+    if not by_class:
+        raise ConfigError(f"{root} needs a folder of images for each class, such as {Path(root.name, 'cat', '1.jpg')}.")
+    if loose:
+        notes.append(f"Images left out for lying in no class's folder: {len(loose):,}, such as {loose[0]}.")
+    return dict(sorted(by_class.items()))
+
+
+def _checked_task(task: str, classes: list[str], path: str) -> str:
+    if len(classes) < 2:
+        raise ConfigError(f"data.path={path} has only the class {classes[0]}. Name the folder that holds the classes.")
+    if task not in ("auto", "classification") and (task, len(classes)) != ("binary", 2):
+        raise ConfigError(f"task={task} does not fit {len(classes)} folders of images. Use task=classification.")
+    return "classification" if task == "auto" else task
+
+
+def _labels(by_class: dict[str, list[Path]], classes: list[str], root: Path) -> Tensor:
+    places = {name: place for place, name in enumerate(classes)}
+    for name in sorted(by_class.keys() - places.keys()):
+        raise ConfigError(f"{root / name}: the training images have no such class. {suggest(name, classes)}")
+    return torch.tensor([places[name] for name, files in by_class.items() for _ in files])
+
+
+def _format(
+    files: list[Path], color: str, size: tuple[int, int] | None, has_transforms: bool, notes: list[str]
+) -> tuple[int, tuple[int, int] | None]:
+    """The channels, and the size. Without a size, the transforms get each image as it is."""
+    needs_size = size is None and not has_transforms
+    found = {peek(file) for file in files} if color == "auto" or needs_size else set()
+    is_gray = all(gray for gray, _ in found) if color == "auto" else color == "gray"
+    if needs_size:
+        size, *others = {own for _, own in found}
+        size = _USUAL_SIZE if others or max(size) > _LARGEST_KEPT else size
+        notes.append(f"Images are read at a height of {size[0]} and a width of {size[1]}; data.size changes that.")
+    return 1 if is_gray else 3, size
+
+
+def _saved_format(fitted: Fitted) -> tuple[int, tuple[int, int] | None]:
+    size = fitted.preprocessing["size"]
+    return fitted.preprocessing["channels"], (size[0], size[1]) if size else None
+
+
+def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
+    """Finds now what would otherwise stop the run, or make its validation random."""
+    first = sets[0]
+    streams = streams_of(first.steps)
+    before = [stream.state() for stream in streams]
+    shape = list(first.pixels(0).shape)
+    if before != [stream.state() for stream in streams]:
+        raise ConfigError("data.transforms also applies to validation and testing. Move random steps to data.augment.")
+    checks = [(images, "data.transforms") for images in sets if not images.store.size]
+    checks += [(replace(first, steps=augment + first.steps), "data.augment")] if augment else []
+    for images, key in checks:
+        for row in range(1 if images.store.size else len(images)):
+            if (other := list(images.pixels(row).shape)) != shape:
+                raise ConfigError(
+                    f"With {key}, {images.store.files[row]} gets the shape {other}, but {first.store.files[0]} is "
+                    f"scored at {shape}. Set data.size, or end data.transforms with a step such as CenterCrop."
+                )
+
+
+def _fit(images: Transformed, rows: Tensor, notes: list[str]) -> tuple[Tensor, Tensor]:
+    first = images.pixels(int(rows[0]))
+    if first.dtype != torch.uint8:
+        notes.append("data.transforms ends in floating point, so its values are not standardised.")
+        return images.moments
+
+    def batches() -> Iterator[Tensor]:
+        for some in rows.split(max(2**22 // first.numel(), 1)):
+            is_ready = not images.steps and not images.store.on_demand
+            yield images.store.stacked()[some] if is_ready else torch.stack([*map(images.pixels, some.tolist())])
+
+    return channel_moments(batches())

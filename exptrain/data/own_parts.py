@@ -1,0 +1,48 @@
+"""Finding the training, validation and test parts of data that comes cut into files or folders."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from exptrain.data.paths import existing
+from exptrain.errors import ConfigError
+
+_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def published(path: str, key: str, source: str | None) -> Path:
+    """The path, or an error that also says where the data is published."""
+    try:
+        return existing(path, key)
+    except ConfigError as error:
+        raise ConfigError(f"{str(error).strip()} {source or ''}".strip()) from None
+
+
+def find_parts(
+    path: str, val_path: str | None, test_path: str | None, source: str | None, is_part: Callable[[Path], bool]
+) -> dict[str, Path]:
+    """By part: what the keys name, or else the entries of the folder `path` that are named after a part."""
+    root = published(path, "data.path", source)
+    entries = sorted(filter(is_part, root.iterdir())) if root.is_dir() else []
+    found = {}
+    for part, names in _NAMES.items():
+        named = [entry for entry in entries if (entry.name if entry.is_dir() else entry.stem).lower() in names]
+        if len(named) > 1:
+            raise ConfigError(f"data.path={path} holds both {named[0].name} and {named[1].name}. Move one away.")
+        if named:
+            found[part] = named[0]
+    # A lone folder called `train` may be a class, beside `bus` and `car`.
+    is_cut = "train" in found and (len(found) > 1 or len(entries) == 1 or found["train"].is_file())
+    parts = found if is_cut else {"train": root}
+    for part, given in (("val", val_path), ("test", test_path)):
+        if given is not None:
+            parts[part] = published(given, f"data.{part}_path", source)
+    return parts
+
+
+def require_task(task: str, wanted: str, reader: str) -> None:
+    if task not in ("auto", wanted):
+        raise ConfigError(f"data={reader} serves task={wanted}, not task={task}.")
