@@ -38,6 +38,9 @@ trainer:
   checkpoint_every_steps: null
   checkpoint_every_seconds: 120
   timeout: 600
+  max_restarts: 0
+  memory_gb: null
+  check_data: true
 
 loader:
   workers: 0

@@ -20,11 +20,20 @@ def train(
     Raises `ConfigError` before training, and `TrainingError` or `Interrupted` during it.
     """
     from exptrain.config.compose import Composer
-    from exptrain.run.runner import start_run
+    from exptrain.run.start import start_run
 
     given = _given(model, data)
     composed = Composer(config_dir).compose(overrides, given=list(given))
     return start_run(composed.config, composed.run_dir, renumber=composed.run_dir_is_default, given=given, quiet=quiet)
+
+
+def resume(
+    folder: str | Path, *overrides: str, model: "nn.Module | None" = None, data: Any = None, quiet: bool = False
+) -> dict[str, Any]:
+    """Continues a run in its own folder, as `train` would have. Pass `model` and `data` again if the run got them."""
+    from exptrain.run.start import resume_run
+
+    return resume_run(folder, overrides, given=_given(model, data), quiet=quiet)
 
 
 def load(folder: str | Path, *, model: "nn.Module | None" = None) -> "nn.Module":

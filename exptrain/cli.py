@@ -17,8 +17,10 @@ HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
 
   exptrain [KEY=VALUE ...]                  train one run
+  exptrain resume DIR [KEY=VALUE ...]       continue a run
   exptrain evaluate DIR [KEY=VALUE ...]     print the best model's test metrics
   exptrain predict DIR INPUT --output FILE  apply the best model to new data
+  exptrain sync DIR                         deliver what MLflow has not received
   exptrain ui [--port N]                    open the runs in MLflow
 
 Examples
@@ -92,6 +94,26 @@ def train(parser: Parser, words: list[str]) -> int | None:
     return None
 
 
+def resume(parser: Parser, words: list[str]) -> None:
+    parser.description = "Continues a run, in its own folder and its own MLflow run."
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as strategy.workers=8")
+    options = parser.parse_args(words)
+    api.resume(options.folder, *options.overrides)
+
+
+def sync(parser: Parser, words: list[str]) -> None:
+    parser.description = "Delivers to MLflow what it has not received of these runs."
+    parser.add_argument("folders", metavar="DIR", nargs="+")
+    parser.add_argument("--uri", help="the store; default: the run's own")
+    options = parser.parse_args(words)
+    from exptrain.folder import RunFolder
+    from exptrain.tracking.sync import sync_run
+
+    for folder in [RunFolder.open(path) for path in options.folders]:
+        print(f"{folder.path}: {sync_run(folder, options.uri)}")
+
+
 def evaluate(parser: Parser, words: list[str]) -> None:
     parser.description = "Prints the best model's test metrics as one JSON object."
     parser.add_argument("folder", metavar="DIR")
@@ -131,7 +153,13 @@ def ui(parser: Parser, words: list[str]) -> None:
     show_ui(resolve_uri(options.uri), options.port)
 
 
-COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {"evaluate": evaluate, "predict": predict, "ui": ui}
+COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {
+    "resume": resume,
+    "sync": sync,
+    "evaluate": evaluate,
+    "predict": predict,
+    "ui": ui,
+}
 
 
 def _help() -> str:

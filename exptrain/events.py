@@ -19,6 +19,7 @@ class Prepared:
     transport: str
     steps_per_epoch: int
     first_step: int
+    fingerprint: dict[str, Any]
     preprocessing: dict[str, Any]
     baselines: dict[str, dict[str, float]]
     notes: list[str]

@@ -6,6 +6,8 @@ import fcntl
 import itertools
 import json
 import os
+import shlex
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,13 @@ from exptrain.files import as_json, write_atomically
 
 FORMAT = 1
 CHECKPOINTS_KEPT = 2
+_LOCK_PATIENCE_SECONDS = 2  # The workers of a runner that was just killed take a moment to end.
 
 Summary = dict[str, Any]
 
 _OURS = (
     *("summary.json", "config.yaml", "metrics.jsonl", "best.pt", "last.pt", "checkpoints", "curves.png"),
-    *("environment.json", "preprocessing.json", "tracking.json"),
+    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json"),
 )
 
 
@@ -55,35 +58,45 @@ class RunFolder:
             raise ConfigError(f"{path} is not a run's folder: it has no summary.json.")
         if (found := folder.summary().get("format")) != FORMAT:
             raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
+        folder.mark_if_dead()
         return folder
 
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / "summary.json").exists()
+
     def refuse_if_used(self) -> None:
-        if (self.path / "summary.json").exists():
-            raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir.")
-        if taken := [name for name in _OURS if (self.path / name).exists()]:
+        if self.holds_run:
+            resume = shlex.join(["exptrain", "resume", str(self.path)])
+            raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir, or go on with: {resume}")
+        # A lock without a summary is from a run that was killed as it began, and so is the config beside it.
+        left_by_us = ("config.yaml",) if (self.path / ".lock").exists() else ()
+        if taken := [name for name in _OURS if name not in left_by_us and (self.path / name).exists()]:
             raise ConfigError(f"A run would overwrite {self.path / taken[0]}. Choose another hydra.run.dir.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock is the sign of life: the system frees it when the last of the run's processes has ended."""
-        try:
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):  # Else the file system has no locks.
-                    raise ConfigError(f"The run in {self.path} is still alive.") from None
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[bool]:
+        return held_lock(self.path, _LOCK_PATIENCE_SECONDS)
+
+    def mark_if_dead(self) -> None:
+        """A run that says that it is running, but holds no lock, was killed."""
+        if self.summary()["status"] == "running":
+            with contextlib.suppress(ConfigError, OSError), held_lock(self.path, 0.3) as has_locks:
+                if has_locks and (summary := self.summary())["status"] == "running":
+                    self.write("summary.json", summary | {"status": "interrupted"})
+
+    def tidy(self) -> None:
+        """Removes what a crash left half written."""
+        for pattern in (".*.tmp", "*/.*.tmp"):
+            for path in self.path.glob(pattern):
+                path.unlink()
+        with self.metrics_file.open("ab") as file:
+            file.truncate(max((end for _, end in self.metrics()), default=0))
 
     def discard(self) -> None:
         """Removes what a run that was refused had written, and nothing else."""
         for name in (
             "summary.json",
             "config.yaml",
-            "environment.json",
             "logs/setup.log",
             "logs/tracking.log",
             ".lock",
@@ -150,3 +163,29 @@ class RunFolder:
         keep = [path for path in self.checkpoints() if path.name <= name][:CHECKPOINTS_KEPT]
         for path in set(self.checkpoints()) - set(keep):
             path.unlink()
+
+
+@contextlib.contextmanager
+def held_lock(folder: Path, patience: float) -> Iterator[bool]:
+    """The sign of life: the system frees it when the last process of its holder has ended.
+
+    Yields whether the file system has locks at all.
+    """
+    try:
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+    with lock:
+        deadline, has_locks = time.monotonic() + patience, None
+        while has_locks is None:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                has_locks = True
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    has_locks = False
+                elif time.monotonic() >= deadline:
+                    raise ConfigError(f"The run in {folder} is still alive. Stop it first.") from None
+                else:
+                    time.sleep(0.05)
+        yield has_locks

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import fcntl
 import gc
+import io
 import os
 import pickle
 import signal
@@ -129,13 +130,25 @@ def end_tree(pid: int) -> None:
                 time.sleep(0.002)
 
 
-def redirect_output(log: Path) -> None:
-    """Appends all that this process prints, from Python or from C, to `log`."""
+class _RedactedOutput(io.TextIOWrapper):
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        super().__init__(io.FileIO(1, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True)
+        self._redact = redact
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):  # A full disk is reported by the runner, not by a `print`.
+            super().write(self._redact(text))
+        return len(text)
+
+
+def redirect_output(log: Path, redact: Callable[[str], str] | None = None) -> None:
+    """Appends all that this process prints, from Python or from C, to `log`. Children inherit `redact`."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)
-    sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    if redact or not isinstance(sys.stdout, _RedactedOutput):
+        sys.stdout = sys.stderr = _RedactedOutput(redact or str)
 
 
 def c_function(name: str) -> Any:

@@ -44,7 +44,8 @@ class Points(Dataset):
     def __getitem__(self, row):
         x = self.x[row]
         if self.noise:
-            x = x + self.noise * (torch.randn(FEATURES) + np.random.rand() + random.random())
+            noise = self.noise * (torch.randn(FEATURES) + np.random.rand() + random.random())
+            x = torch.cat([x[:1], (x + noise)[1:]])
         return x, self.y[row]
 
 
@@ -185,3 +186,34 @@ def step_with_weight(model, batch):
     scores, kept = model(x), y != -100
     hits = (scores.argmax(1) == y)[kept].double().mean()
     return {"loss": nn.functional.cross_entropy(scores, y), "hits": hits, "weight": kept.sum()}
+
+
+class OnDemand(Dataset):
+    def __init__(self, root):
+        self.paths = sorted(Path(root).iterdir())
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, row):
+        return torch.load(self.paths[row], weights_only=True)
+
+
+class Loaded(torch.utils.data.TensorDataset):
+    def __init__(self, root):
+        files = OnDemand(root)
+        super().__init__(*torch.utils.data.default_collate([files[row] for row in range(len(files))]))
+
+
+class Private(Points):
+    """Careless with its secret."""
+
+    def __init__(self, token, **options):
+        super().__init__(**options)
+        self.token = token
+        print("logging in with", token)
+
+    def __getitem__(self, row):
+        if row == 50 and not Path("allowed").exists():
+            raise PermissionError(f"{self.token} was refused")
+        return super().__getitem__(row)

@@ -1,6 +1,6 @@
 """A resolved config in two forms: the one that runs, and the one that is safe to store."""
 
-import re
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from exptrain.config.secrets import Redactor, may_be_secret, without_login
 from exptrain.config.settings import Settings, check
 from exptrain.errors import ConfigError
-
-_URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URI_SECRET = re.compile(r"([?&][\w-]*(?:password|pwd|token|secret|key|sig)[\w-]*=)([^&\s]+)", re.IGNORECASE)
-HIDDEN = "***"
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,8 @@ def resolve(raw: dict[str, Any]) -> Config:
 
     def noting_env(name: str, *default: Any) -> str | None:
         value = oc.env(name, *default)
-        read.append((name, str(value)))
+        if name in os.environ:
+            read.append((name, str(value)))
         return value
 
     def walk(node: Any, written: Any, key: str) -> tuple[Any, Any]:
@@ -54,7 +52,7 @@ def resolve(raw: dict[str, Any]) -> Config:
             value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
             raise ConfigError(f"{key}={written}: {str(error).splitlines()[0]}") from None
-        if len(read) > reads_before:
+        if any(may_be_secret(drawn) for _, drawn in read[reads_before:]):
             return value, without_login(written)
         return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else value
 
@@ -63,12 +61,10 @@ def resolve(raw: dict[str, Any]) -> Config:
         values, stored = walk(root, raw, "")
     finally:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
-    return Config(check(values), stored, dict(read))
-
-
-def without_login(text: str) -> str:
-    """`text` with the credentials of any URI in it hidden."""
-    return _URI_SECRET.sub(rf"\1{HIDDEN}", _URI_LOGIN.sub(f"{HIDDEN}@", text))
+    try:
+        return Config(check(values), stored, dict(read))
+    except ConfigError as error:
+        raise ConfigError(Redactor(dict(read))(str(error))) from None
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -50,6 +50,9 @@ class Trainer(Section):
     checkpoint_every_steps: Count | None
     checkpoint_every_seconds: Positive
     timeout: Positive
+    max_restarts: Annotated[int, Field(ge=0)]
+    memory_gb: Positive | None
+    check_data: bool
 
 
 class Loader(Section):

@@ -11,18 +11,22 @@ from typing import Any
 import torch
 
 from exptrain import loop
-from exptrain.checkpoint import Checkpointer
+from exptrain.checkpoint import Checkpointer, newest_whole
 from exptrain.config import targets
-from exptrain.config.settings import Settings
+from exptrain.config.changes import refuse_changes
+from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError
 from exptrain.events import Ended, Prepared
 from exptrain.failure import ChildFailed, Failure
 from exptrain.flags import Pulse, StopFlag
+from exptrain.folder import RunFolder
+from exptrain.launch.memory import refuse_if_too_large
 from exptrain.launch.placement import make_world, place
 from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
-from exptrain.process import Channel, Child, Done, redirect_output, with_messages
+from exptrain.process import Channel, Child, Done, isolated, redirect_output, with_messages
 from exptrain.strategies.base import Strategy
 from exptrain.training.feed import Feed
+from exptrain.training.fingerprint import fingerprint, refuse_other_data
 from exptrain.training.job import build_job
 from exptrain.training.progress import Progress
 from exptrain.training.trial import tried
@@ -32,20 +36,35 @@ _LOOK_SECONDS = 0.25
 
 
 class Host:
-    def __init__(self, settings: Settings, given: dict[str, Any], folder: Path, stop: StopFlag) -> None:
-        """Builds and checks everything. No worker has started when this fails."""
-        self._folder, self._stop = folder, stop
+    def __init__(self, config: Config, given: dict[str, Any], folder: RunFolder, stop: StopFlag) -> None:
+        """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
+        self._config, self._folder, self._stop = config, folder, stop
         _allow_most_files()
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
-        importlib.import_module("torch._dynamo")  # The first optimizer imports it: once here, not once in each rank.
+        importlib.import_module("torch._dynamo")  # The first optimizer imports it: once here, not in each rank.
 
-        self._job = tried(build_job(settings, given))
-        self._strategy = targets.build(settings.strategy.spec, "strategy", job=self._job)
+        job = build_job(config.settings, given)
+        self._saved = newest_whole(folder.checkpoints(), job.notes)
+        if self._saved:
+            refuse_changes(self._saved["config"], config.stored)
+            with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
+                job.model.load_state_dict(self._saved.pop("weights"))
+        self._job = tried(job)
+        self._fingerprint = (
+            isolated(lambda: fingerprint(self._job, folder.path)) if config.settings.trainer.check_data else {}
+        )
+        if (folder.path / "fingerprint.json").exists():
+            refuse_other_data(folder.read("fingerprint.json")["marks"], self._fingerprint)
+
+        # Where the number of learners followed the workers, it stays what it was.
+        fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
+        self._strategy = targets.build(config.settings.strategy.spec | fixed, "strategy", job=self._job)
         if not isinstance(self._strategy, Strategy):
             raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
         self._placement = place(self._strategy)
-        self._world = make_world(self._strategy, self._placement, folder)
+        refuse_if_too_large(self._strategy, self._placement.ranks)
+        self._world = make_world(self._strategy, self._placement, folder.path)
         self._strategy.share(self._world)
         self._feed = Feed(self._job, self._world)
         self._pulses = [Pulse() for _ in range(self._placement.ranks)]
@@ -66,14 +85,17 @@ class Host:
         job, world, strategy = self._job, self._world, self._strategy
         redirect_output(self._log(rank))
         dump_stack_on_request()
+        self._placement.pin(rank, loaders=True)
         self._feed.start_loaders(rank)
         self._placement.settle_in(rank)
         world.join(rank, self._pulses[rank])
         worker = Worker.of(job, world, self._feed, self._stop, channel.send)
         strategy.join(worker)
         progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
-        finished = loop.train(worker, strategy, progress, Checkpointer(worker, strategy, progress))
-        worker.report(Ended(finished))
+        checkpoints = Checkpointer(worker, strategy, progress, self._config.stored)
+        if self._saved:
+            checkpoints.restore(self._saved)
+        worker.report(Ended(finished=loop.train(worker, strategy, progress, checkpoints)))
 
     def _watch(self, ranks: list[Child], runner: Channel) -> None:
         """Passes the ranks' events on until all are done, or one fails."""
@@ -93,7 +115,7 @@ class Host:
                 raise ChildFailed(watchdog.failure(ranks[stuck], self._log(stuck)))
 
     def _log(self, rank: int) -> Path:
-        return self._folder / "logs" / f"rank{rank}.log"
+        return self._folder.logs / f"rank{rank}.log"
 
     def _prepared(self) -> Prepared:
         job, data = self._job, self._job.data
@@ -108,7 +130,8 @@ class Host:
             cores=self._placement.granted,
             transport=self._world.transport,
             steps_per_epoch=self._strategy.steps_per_epoch,
-            first_step=0,
+            first_step=self._saved["step"] if self._saved else 0,
+            fingerprint=self._fingerprint,
             preprocessing={
                 "task": task,
                 "sizes": job.sizes,

@@ -23,11 +23,17 @@ class Placement:
     threads: int
     granted: int
     pinned: list[int]
-    """The cores of all ranks, or none where ranks share cores with each other, with loaders or with another run."""
+    """The cores of all ranks and their loaders, or none where they must share, among themselves or with another run."""
+
+    def pin(self, rank: int, *, loaders: bool = False) -> None:
+        """Keeps this process, and those that it starts, on the rank's cores or on those of its loaders."""
+        each = len(self.pinned) // self.ranks
+        ours = self.pinned[rank * each : (rank + 1) * each]
+        if chosen := ours[self.threads :] if loaders else ours[: self.threads]:
+            os.sched_setaffinity(0, chosen)
 
     def settle_in(self, rank: int) -> None:
-        if self.pinned:
-            os.sched_setaffinity(0, self.pinned[rank * self.threads : (rank + 1) * self.threads])
+        self.pin(rank)
         torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
         torch.set_num_threads(self.threads)
         if mallopt := c_function("mallopt"):
@@ -48,7 +54,7 @@ def place(strategy: Strategy) -> Placement:
             f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "
             f"The run will finish, but strategy.workers={granted} would be faster."
         )
-    return Placement(ranks, threads, granted, pinned=[] if loaders else cores.claim(ranks * threads))
+    return Placement(ranks, threads, granted, pinned=cores.claim(ranks * (threads + loaders)))
 
 
 def make_world(strategy: Strategy, placement: Placement, folder: Path) -> World:

@@ -57,7 +57,9 @@ class Watchdog:
             stacks = file.read().decode(errors="replace")
         place = users_line((file, int(line), function) for file, line, function in _FRAME.findall(stacks))
         return Failure(
-            f"{child.name} made no progress for {self._timeout:g} s, which is trainer.timeout{place}", stacks
+            f"{child.name} made no progress for {self._timeout:g} s, which is trainer.timeout{place}",
+            stacks,
+            death=True,
         )
 
 

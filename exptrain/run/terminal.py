@@ -63,6 +63,8 @@ class Terminal:
         row("strategy", f"{choices['strategy']}: {layout} on {_count(plan.cores, 'core')}{through}")
         for note in plan.notes:
             self.note(note)
+        if plan.first_step:
+            row("resumed", f"at step {plan.first_step:,} of {settings.trainer.epochs * plan.steps_per_epoch:,}")
         self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
         self._began = self._printed_at = time.monotonic()
         if self.screen.is_terminal and not self.screen.quiet:

@@ -16,6 +16,10 @@ class Averaging(Strategy):
     precise = False
     """Whether to sum in 64 bits, which hides how the learners were dealt out to the ranks."""
 
+    def memory(self, ranks: int) -> int:
+        """Each rank also has its own weights, their anchor and their change."""
+        return super().memory(ranks) + ranks * (4 if self.precise else 3) * self.job.weight_bytes
+
     def join(self, worker: Worker) -> None:
         super().join(worker)
         weights = list(self.job.trainable().values())

@@ -23,6 +23,10 @@ class Strategy:
         """How many ranks to start, given `workers` cores that the user `asked` for or that are simply there."""
         return workers if asked else min(workers, self.steps_per_epoch)
 
+    def memory(self, ranks: int) -> int:
+        """The bytes that the ranks' copies of weights, gradients, optimizer state and activations take in all."""
+        return ranks * (self.job.weight_bytes + self.job.traits.optimizer_bytes + self.job.batch_bytes)
+
     def share(self, world: World) -> None:
         """Before the fork: sets up the memory that the ranks will share."""
 

@@ -14,19 +14,18 @@ from exptrain.strategies.flat import ALIGNMENT, Addresses, Layout, move_to_share
 from exptrain.training.job import Job
 from exptrain.training.optimization import Optimization, OptimizerState, is_element_wise
 from exptrain.training.worker import Worker
-from exptrain.world.base import World, share
+from exptrain.world.base import share
 from exptrain.world.memory import shared_zeros
 
 
-def can_slice(job: Job, world: World) -> bool:
+def can_slice(job: Job, ranks: int) -> bool:
     weights = list(job.trainable().values())
     return (
-        world.transport == "shm"
-        and is_element_wise(job)
+        is_element_wise(job)
         and not job.traits.sparse_gradients
         and not job.traits.changes_own_weights
         and all(tensor.dtype == weights[0].dtype and tensor.is_floating_point() for tensor in weights)
-        and sum(tensor.numel() for tensor in weights) >= ALIGNMENT * world.size
+        and sum(tensor.numel() for tensor in weights) >= ALIGNMENT * ranks
     )
 
 

@@ -21,8 +21,14 @@ class Synchronous(Strategy):
         least = _SAMPLES_THAT_KEEP_A_RANK_BUSY if self.job.settings.loader.collate else 1
         return workers if asked else max(min(workers, batch // least), 1)
 
+    def memory(self, ranks: int) -> int:
+        job = self.job
+        if ranks > 1 and job.settings.strategy.transport != "gloo" and can_slice(job, ranks):
+            return (2 * ranks + 1) * job.weight_bytes + job.traits.optimizer_bytes + job.batch_bytes
+        return ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes) + job.batch_bytes
+
     def share(self, world: World) -> None:
-        sliced = can_slice(self.job, world)
+        sliced = world.transport == "shm" and can_slice(self.job, world.size)
         self.update = SlicedUpdate(self.job, world.size) if sliced else ReplicatedUpdate(self.job)
 
     def join(self, worker: Worker) -> None:

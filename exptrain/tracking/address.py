@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from exptrain.config.resolved import without_login
+from exptrain.config.secrets import HIDDEN, usable_without_login, without_login
 from exptrain.config.settings import Tracking
 from exptrain.errors import ConfigError
 
@@ -15,6 +15,16 @@ _SQLITE = "sqlite:///"
 
 def tracking_uri(settings: Tracking) -> str | None:
     return resolve_uri(settings.uri) if settings.enabled else None
+
+
+def returning_uri(recorded: str | None, given: str | None) -> str:
+    """The store for a run that comes back: the one that it had, if that can be reached from here."""
+    if given and HIDDEN not in given:
+        return resolve_uri(given)
+    is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists())
+    if is_gone or without_login(os.environ.get("MLFLOW_TRACKING_URI", "")) == recorded:
+        return resolve_uri(None)
+    return usable_without_login(recorded or "")
 
 
 def resolve_uri(given: str | None) -> str:

@@ -3,12 +3,15 @@
 import itertools
 import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, RunTag, ViewType
 
-from exptrain.config.resolved import flatten, without_login
+from exptrain.config.resolved import flatten
+from exptrain.config.secrets import without_login
 from exptrain.folder import FORMAT, RunFolder, Summary
 from exptrain.tracking.store import experiment_id
 
@@ -34,7 +37,10 @@ class Courier:
         self._deliver_metrics(summary["started"])
         if summary["status"] == self._status:
             return
-        self._log(tags={"error": summary["error"]} if summary["error"] else {})
+        if summary["error"]:
+            self._log(tags={"error": summary["error"]})
+        elif "error" in self._client.get_run(self.run_id).data.tags:
+            self._client.delete_tag(self.run_id, "error")
         if summary["status"] == "running":
             self._client.update_run(self.run_id, "RUNNING")
         else:
@@ -47,7 +53,9 @@ class Courier:
     def _find_run(self, summary: Summary) -> str | None:
         """By a tag, since the answer that carried a new run's id may have been lost."""
         query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
-        found = self._client.search_runs([self.experiment_id], query, max_results=1)
+        found = self._client.search_runs([self.experiment_id], query, ViewType.ALL, max_results=1)
+        if found and found[0].info.lifecycle_stage == "deleted":
+            self._client.restore_run(found[0].info.run_id)
         return found[0].info.run_id if found else None
 
     def _create_run(self, config: dict[str, Any], summary: Summary) -> str:
@@ -102,7 +110,10 @@ class Courier:
         summary["mlflow"]["run_id"] = self.run_id
         self._client.log_text(self.run_id, json.dumps(summary, indent=2), "summary.json")
         for path in self._folder.checkpoints()[:1]:
-            self._client.log_artifact(self.run_id, str(path), "checkpoints")
+            with tempfile.TemporaryDirectory() as scratch:
+                # Under one name, so that a run that resumes often does not pile them up.
+                (link := Path(scratch) / "last.pt").symlink_to(path)
+                self._client.log_artifact(self.run_id, str(link), "checkpoints")
 
     def _write_receipt(self) -> None:
         receipt = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Self
 
-from exptrain.config.resolved import without_login
+from exptrain.config.secrets import Redactor, without_login
 from exptrain.failure import Failure
 from exptrain.flags import StopFlag
 from exptrain.folder import RunFolder
@@ -23,10 +23,11 @@ _START_UP_SECONDS = 20
 
 
 class Tracker:
-    def __init__(self, folder: RunFolder, uri: str | None, stop: StopFlag) -> None:
-        self._folder, self._uri, self._stop = folder, uri, stop
+    def __init__(self, folder: RunFolder, uri: str | None, stop: StopFlag, redact: Redactor) -> None:
+        self._folder, self._uri, self._stop, self._redact = folder, uri, stop, redact
         self._child = Child("tracking", self._work, sign_errors=False) if uri else None
         self._started_at = time.monotonic()
+        self._has_begun = False
         self._run_id: str | None = None
         self._outcome: Done | Failure | None = None
 
@@ -42,7 +43,8 @@ class Tracker:
 
     def begin(self) -> None:
         """The run passed its checks and may appear in MLflow."""
-        if self._child:
+        if self._child and not self._has_begun:
+            self._has_begun = True
             self._child.send("begin")
 
     def run_id(self) -> str | None:
@@ -62,8 +64,9 @@ class Tracker:
             self._listen(0.05)
         if isinstance(self._outcome, Done):
             return f"run {self._run_id}; see it {_how_to_look(self._uri)}"
-        reason = self._outcome.cause[:200] if self._outcome else f"no answer in {seconds:.0f} s"
-        return f"not all delivered to {without_login(self._uri)} ({without_login(reason)}). The folder has it all."
+        reason = self._redact(self._outcome.cause)[:200] if self._outcome else f"no answer in {seconds:.0f} s"
+        later = shlex.join(["exptrain", "sync", str(self._folder.path)])
+        return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
 
     def _listen(self, seconds: float) -> None:
         while self._child and self._outcome is None and self._child.channel.connection.poll(seconds):
@@ -76,7 +79,7 @@ class Tracker:
     def _work(self, runner: Channel) -> None:
         assert self._uri
         self._stop.catch_signals()
-        redirect_output(self._folder.logs / "tracking.log")
+        redirect_output(self._folder.logs / "tracking.log", self._redact)
         from exptrain.tracking.store import import_mlflow, open_store
 
         import_mlflow()
@@ -99,7 +102,7 @@ class Tracker:
             except Exception as error:
                 if type(error).__name__ != last_complaint:
                     last_complaint = type(error).__name__
-                    print(without_login(traceback.format_exc()))
+                    print(traceback.format_exc())
                 if tries_left is not None and (tries_left := tries_left - 1) == 0:
                     raise
             if tries_left is not None:

@@ -9,11 +9,12 @@ import tempfile
 import time
 import urllib.request
 
-from exptrain.config.resolved import without_login
+from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, ExptrainError
 from exptrain.process import end_tree
 from exptrain.tracking.address import sqlite_path
 from exptrain.tracking.store import QUIET_ENVIRONMENT, open_store
+from exptrain.tracking.sync import sync_dead_runs
 
 _HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5020)
@@ -59,6 +60,7 @@ def show_ui(uri: str, port: int | None) -> None:
 def _latest_experiment(uri: str) -> str:
     client = open_store(uri)
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    sync_dead_runs(client, uri, experiments)
     latest = client.search_runs(experiments, max_results=1)
     return str(latest[0].info.experiment_id) if latest else "0"
 

@@ -33,6 +33,9 @@ class Traits:
     """The fewest samples that a rank's share of a batch may have: 2 with BatchNorm."""
     least_batch: int = 1
     """2 where BatchNorm would see a single value, which PyTorch refuses."""
+    sample_bytes: int = 0
+    """What one sample's activations take until the backward pass."""
+    optimizer_bytes: int = 0
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
 
@@ -52,6 +55,14 @@ class Job:
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.trainable().values())
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.traits.sample_bytes * min(self.settings.trainer.batch_size, len(self.data.train))
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         is_mixed = self.settings.trainer.precision == "bf16"

@@ -1,6 +1,7 @@
 """What one rank has trained on, and where its time went."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -14,8 +15,11 @@ class Meter:
     """The sum since the losses were last logged."""
     weight: float = 0.0
 
-    def __add__(self, other: "Meter") -> "Meter":
-        return Meter(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+    def take_over(self, saved: list[dict[str, Any]]) -> None:
+        """Goes on from this rank's saved meter, which is first, and counts the samples of ranks that are gone."""
+        if saved:
+            self.load_s, self.wait_s, self.train_s = (saved[0][name] for name in ("load_s", "wait_s", "train_s"))
+        self.samples, self.loss, self.weight = (sum(m[name] for m in saved) for name in ("samples", "loss", "weight"))
 
     def forget_samples_since(self, earlier: "Meter") -> None:
         """For work that is thrown away. Its time still counts."""

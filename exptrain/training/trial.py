@@ -1,10 +1,11 @@
 """One step on a few samples in a throwaway process: it finds mistakes early, and what the model allows."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from exptrain.config.targets import blamed_on
@@ -44,7 +45,7 @@ def _check_validation_is_there(job: Job) -> None:
 
 def _try_step(job: Job) -> Traits:
     weights = job.trainable()
-    before = {name: (tensor.data_ptr(), tensor.detach().clone()) for name, tensor in weights.items()}
+    before = _signs_of(weights)
     norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm)]
     values_per_sample: list[int] = []
     for norm in norms:
@@ -55,10 +56,8 @@ def _try_step(job: Job) -> Traits:
     traits = Traits(
         sparse_gradients=any(tensor.grad is not None and tensor.grad.is_sparse for tensor in weights.values())
         or any(getattr(module, "sparse", None) is True for module in job.model.modules()),
-        changes_own_weights=any(
-            tensor.data_ptr() != before[name][0] or not tensor.equal(before[name][1])
-            for name, tensor in weights.items()
-        ),
+        changes_own_weights=_signs_of(weights) != before,
+        sample_bytes=_sample_bytes(job),
         least_share=2 if norms and job.settings.loader.collate else 1,
         least_batch=2 if 1 in values_per_sample and job.settings.loader.collate else 1,
         mode=_mode(job, _metric_names(job)),
@@ -68,11 +67,39 @@ def _try_step(job: Job) -> Traits:
     )
     with blamed_on("A trial step of the optimizer"):
         optimization.step()
-    return traits
+    kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
+    dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
+    return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense))
 
 
-def _first_batch(job: Job, name: str) -> tuple[Any, int]:
-    rows = getattr(job.data, name).rows[: min(_SAMPLES, job.batch_size_of(name))]
+def _sample_bytes(job: Job) -> int:
+    """What autograd keeps for one more sample. The difference of two sizes leaves out what is kept only once."""
+    batch_size = job.settings.trainer.batch_size if job.settings.loader.collate else 1
+
+    def kept_for(samples: int) -> int:
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor
+
+        batch, count = _first_batch(job, "train", samples)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), job.autocast():
+            job.task.loss(job.model, batch, count)
+        return sum(sizes.values())
+
+    with contextlib.suppress(Exception):  # Sparse tensors and torch.func do not allow this way of measuring.
+        return max(kept_for(_SAMPLES) - kept_for(_SAMPLES - 1), 0) if batch_size >= _SAMPLES else 0
+    return 0
+
+
+def _signs_of(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
+    """Enough to notice a change, without the memory for a copy."""
+    return [(tensor.data_ptr(), repr(tensor.detach().norm().item())) for tensor in weights.values()]
+
+
+def _first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]:
+    rows = getattr(job.data, name).rows[: min(samples, job.batch_size_of(name))]
     with blamed_on(f"Reading the {name} data"):
         batch = job.readers[name].read(rows, epoch=-1)
     return (batch, len(rows)) if job.settings.loader.collate else (batch[0], 1)

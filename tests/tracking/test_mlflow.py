@@ -35,7 +35,7 @@ def test_one_run_holds_the_whole_record():
     assert_close(
         torch.load(client.download_artifacts(run_id, "best.pt", "."), weights_only=True), run.weights("best.pt"), 0
     )
-    assert [file.path for file in client.list_artifacts(run_id, "checkpoints")] == ["checkpoints/step-000000000014.pt"]
+    assert [file.path for file in client.list_artifacts(run_id, "checkpoints")] == ["checkpoints/last.pt"]
     assert not Path("mlruns").exists()
 
 

@@ -1,0 +1,43 @@
+"""Which settings may change when a run resumes."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from exptrain.config.resolved import flatten
+from exptrain.config.secrets import HIDDEN
+from exptrain.errors import ConfigError
+
+_FREE = (
+    *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
+    *("loader.workers", "loader.depth", "tracking.", "trainer.checkpoint_every_", "trainer.log_every_steps"),
+    *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
+)
+
+
+def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Both are configs as they are stored."""
+    old, new = dict(flatten(before)), dict(flatten(after))
+    for key in old.keys() | new.keys():
+        was, now = old.get(key), new.get(key)
+        if was == now or key.startswith(_FREE) or _was_withheld(was) or _is_moved_data(key, was, now):
+            continue
+        if key != "trainer.epochs":
+            raise ConfigError(
+                f"{key} cannot change from {was} to {now} when resuming: the result would be that of neither. "
+                "Start a new run instead."
+            )
+        if int(now) < int(was):  # type: ignore[arg-type]
+            raise ConfigError(f"trainer.epochs can only grow when resuming, and this run has {was}.")
+
+
+def _was_withheld(value: Any) -> bool:
+    return HIDDEN in str(value) or "${oc.env:" in str(value)
+
+
+def _is_moved_data(key: str, was: Any, now: Any) -> bool:
+    """The data's fingerprint then decides whether it is the same data."""
+    if not key.startswith("data.") or not isinstance(now, str) or not isinstance(was, str | None):
+        return False
+    is_there = Path(now).expanduser().exists() or any(glob.iglob(now))  # noqa: PTH207
+    return key == "data.path" or (was is not None and is_there)

@@ -1,0 +1,67 @@
+"""The two ways into a run: a new folder, or one that holds it already."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from exptrain.config.amend import amend
+from exptrain.config.changes import refuse_changes
+from exptrain.config.resolved import Config, flatten
+from exptrain.config.secrets import HIDDEN, without_login
+from exptrain.errors import ConfigError
+from exptrain.folder import RunFolder, Summary
+from exptrain.run.record import first_summary
+from exptrain.run.runner import Runner
+from exptrain.run.signals import Signals
+from exptrain.tracking.address import returning_uri, tracking_uri
+
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, Any], quiet: bool) -> Summary:
+    """Trains into a new folder. A run that is refused leaves nothing behind."""
+    uri = tracking_uri(config.settings.tracking)
+    folder = RunFolder.create(path, renumber=renumber)
+    if folder.holds_run and any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS):
+        return _resume(RunFolder.open(path), config, uri, given, quiet)
+    folder.refuse_if_used()
+    with Signals() as signals, folder.locked():
+        folder.refuse_if_used()
+        folder.write_config(config.stored)
+        folder.write("summary.json", first_summary(config, uri and without_login(uri)))
+        try:
+            return Runner(config, folder, uri, given, signals, quiet=quiet).run()
+        except ConfigError:
+            folder.discard()
+            raise
+
+
+def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, Any], quiet: bool) -> Summary:
+    folder = RunFolder.open(path)
+    config = amend(folder.config(), overrides)
+    for group in ("model", "data"):
+        if config.settings.choices[group] == "python" and group not in given:
+            raise ConfigError(f"This run got its {group} from Python. Pass it again: exptrain.resume(DIR, {group}=…).")
+        if config.settings.choices[group] != "python" and group in given:
+            raise ConfigError(f"This run builds its {group} from its config, so resume takes no {group}=.")
+    for key, value in flatten(config.settings.model_dump(exclude={"tracking"})):
+        if f"://{HIDDEN}@" in str(value) or f"={HIDDEN}" in str(value):
+            raise ConfigError(f"The login in {key} was not stored. Add {key}=… to the command again.")
+    tracking, uri = config.settings.tracking, None
+    if tracking.enabled:
+        is_current = any(word.lstrip("+").startswith("tracking.uri=") for word in overrides)
+        is_current = is_current or "${" in str(config.stored["tracking"]["uri"])
+        uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], tracking.uri if is_current else None)
+    return _resume(folder, config, uri, given, quiet)
+
+
+def _resume(folder: RunFolder, config: Config, uri: str | None, given: dict[str, Any], quiet: bool) -> Summary:
+    with Signals() as signals, folder.locked():
+        before = folder.config()
+        refuse_changes(before, config.stored)
+        runner = Runner(config, folder, uri, given, signals, quiet=quiet)
+        has_more = any(before["trainer"][key] != config.stored["trainer"][key] for key in ("epochs", "patience"))
+        if folder.summary()["status"] == "finished" and not has_more:
+            return runner.recall()
+        return runner.run()
