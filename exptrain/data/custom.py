@@ -1,14 +1,19 @@
 """The user's own map-style data sets."""
 
 import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from exptrain.data import array_answers, arrays
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
+from exptrain.data.paths import existing
+from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.process import isolated
@@ -31,7 +36,7 @@ def read(
     val, test = (
         None if given is None else _usable(given, key) for given, key in ((val, "data.val"), (test, "data.test"))
     )
-    label, is_whole = isolated(lambda: _first_target(train))
+    (label, is_whole), record = isolated(lambda: _first_sample(train, model_needs_sizes))
     if task == "auto":
         task = "classification" if is_whole else "regression"
 
@@ -58,7 +63,43 @@ def read(
         task=task,
         classes=classes if isinstance(classes, list) else None,
         groups=groups,
+        preprocessing=record,
     )
+
+
+def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
+    """`source` holds the inputs as the data set would return them, one a row."""
+    array_answers.check_output(output)
+    path = existing(source, "INPUT")
+    if path.suffix.lower() not in (".pt", ".pth", ".npy", ".npz"):
+        raise ConfigError(f"INPUT {source} must be a .pt, .npy or .npz file that holds the inputs, one a row.")
+    with arrays.named(path):
+        content = arrays.load(path)
+        if isinstance(content, Mapping):
+            usual = [name for name in content if len(content) == 1 or str(name).lower() in arrays.USUAL_NAMES["inputs"]]
+            if len(usual) != 1:
+                raise ConfigError("it must hold one array, or have the inputs under the name `inputs`.")
+            content = content[usual[0]]
+        elif isinstance(content, tuple) and len(content) == 2:  # Inputs and targets, as in a TensorDataset.
+            content = content[0]
+        is_list = isinstance(content, list) and bool(content)
+        # Unbatched samples may differ in shape.
+        pieces = [[sample] for sample in content] if is_list and not collate else [content]
+        stacks = [np.atleast_1d(arrays.as_array(piece, "array of inputs")) for piece in pieces]
+        for stack in stacks:
+            arrays.check_fits(stack.shape[1:], fitted.preprocessing.get("input_shape"))
+
+    def batches() -> Iterator[np.ndarray]:
+        done = 0
+        for stack in stacks:
+            for start in range(0, len(stack), array_answers.BATCH_SIZE):
+                batch = stack[start : start + array_answers.BATCH_SIZE]
+                with arrays.named(path):
+                    batch = arrays.as_numbers(batch, torch.float64, "input", range(done, done + len(batch)))
+                done += len(batch)
+                yield batch
+
+    return array_answers.queries(batches(), output, fitted, collate=collate)
 
 
 def _is_list_of_sets(value: Any) -> bool:
@@ -109,9 +150,18 @@ def _groups(members: list[Any]) -> Groups | None:
     return Groups([str(index) for index in range(len(members))], of_row)
 
 
-def _first_target(dataset: Any) -> tuple[Any, bool]:
-    """The first target's label, if it is one, and whether its type is that of classes."""
+def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, bool], dict[str, Any]]:
+    """What its target is, and what `read_queries` must know of its input."""
     sample = dataset[0]
+    value = sample[0] if isinstance(sample, tuple | list) and sample else None
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return _first_target(sample), {}
+    is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
+    return _first_target(sample), array_answers.input_record(value.shape if shape_is_fixed else None, is_float)
+
+
+def _first_target(sample: Any) -> tuple[Any, bool]:
+    """The first target's label, if it is one, and whether its type is that of classes."""
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         return None, False
     target = sample[1]

@@ -1,0 +1,152 @@
+"""A folder with one `.pt` or `.npz` file for each sample."""
+
+import builtins
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import psutil
+import torch
+from pydantic import Field
+
+from exptrain.data import array_answers, arrays
+from exptrain.data.array_paths import Found, find, listed
+from exptrain.data.array_targets import Meaning, interpret
+from exptrain.data.arrays import Name
+from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.queries import Queries
+from exptrain.data.sample_files import SampleFiles, Samples
+from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError
+
+Names = builtins.list[str]  # `data.list` takes the built-in's name.
+
+_SUFFIXES = (".pt", ".pth", ".npz", ".npy")
+_PARTS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def read(
+    split: Splitter,
+    path: str,
+    list: str | None = None,
+    inputs: Name | None = None,
+    targets: Name | None = None,
+    memory_mb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None,
+    baseline: Literal["interpolation"] | None = None,
+    source: str | None = None,
+    *,
+    collate: bool = True,
+    task: str = "auto",
+    fitted: Fitted | None = None,
+    dtype: torch.dtype = torch.float32,
+    model_needs_sizes: bool = False,
+    ignored_label: int = -100,
+) -> Data:
+    found, notes = _found(path, list, source, "data.path")
+    files = SampleFiles(found, inputs, targets, dtype)
+    spare = min(psutil.virtual_memory().available, arrays.memory_limit()) // 2
+    budget = spare if memory_mb is None else int(memory_mb * 1e6)
+    samples = Samples(files, budget, same_shape=collate or model_needs_sizes)
+    if fitted and samples.inputs.shape is not None:
+        with arrays.named(files.path(0)):
+            arrays.check_fits(samples.inputs.shape, fitted.preprocessing["input_shape"])
+    kept = "read on demand, being over data.memory_mb" if samples.inputs.held is None else "held in memory"
+    notes.append(f"{len(files):,} sample files ({samples.nbytes / 1e6:,.1f} MB) are {kept}.")
+
+    meaning = interpret(samples.some_targets(), task, fitted, ignored_label, files.path, built_in=model_needs_sizes)
+    if meaning.codes is not None:
+        samples.replace_targets(meaning.codes)
+    parts, groups = _parts(samples, split, meaning, notes)
+    baselines = {}
+    if baseline:
+        from exptrain.data.interpolation import interpolation_baselines
+
+        baselines = interpolation_baselines(samples, parts[0].rows, parts[2].rows)
+    shape = samples.inputs.shape if model_needs_sizes else None
+    record = array_answers.input_record(shape, samples.inputs.dtype.kind == "f") | {"list": list}
+    return Data(*parts, meaning.task, meaning.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
+
+
+def read_queries(
+    source: str,
+    output: Path,
+    fitted: Fitted,
+    list: str | None = None,
+    inputs: Name | None = None,
+    *,
+    collate: bool = True,
+) -> Queries:
+    array_answers.check_output(output)
+    # The run's own list names the samples that it trained on, not these.
+    found, notes = _found(source, None if list == fitted.preprocessing["list"] else list, None, "INPUT")
+    shape = fitted.preprocessing["input_shape"]
+
+    def batches() -> Iterator[np.ndarray]:
+        pending: builtins.list[np.ndarray] = []
+        for name in found.names:
+            with arrays.named(path := found.folder / name):
+                values = arrays.as_numbers(_input_of(arrays.load(path), inputs, shape), torch.float64, "input")
+                arrays.check_fits(values.shape, shape)
+            if pending and (len(pending) == array_answers.BATCH_SIZE or values.shape != pending[0].shape):
+                yield np.stack(pending)
+                pending = []
+            pending.append(values)
+        yield np.stack(pending)
+
+    return array_answers.queries(batches(), output, fitted, collate=collate, names=found.names, notes=notes)
+
+
+def _found(path: str, list_name: str | None, source: str | None, key: str) -> tuple[Found, Names]:
+    found = find(path, _SUFFIXES, source, key)
+    if list_name is None:
+        return found, []
+    found, note = listed(found, list_name)
+    return found, [note]
+
+
+def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.ndarray:
+    """A file to predict from may hold its input alone."""
+    if isinstance(content, Mapping):
+        alone = len(content) == 1 and name is None
+        return arrays.as_array(next(iter(content.values())) if alone else arrays.pick(content, "inputs", name), "input")
+    is_pair = isinstance(content, tuple | list) and len(content) == 2
+    is_stacked_pair = shape is not None and tuple(getattr(content, "shape", ())) == (2, *shape)
+    if is_pair or is_stacked_pair or (name is not None and isinstance(content, tuple | list)):
+        first = arrays.as_array(arrays.pick(content, "inputs", name), "input")
+        # A list of two channels looks like a pair.
+        if arrays.fits(first.shape, shape) or not arrays.fits((len(content), *first.shape), shape):
+            return first
+    return arrays.as_array(content, "input")
+
+
+def _parts(
+    samples: Samples, split: Splitter, meaning: Meaning, notes: Names
+) -> tuple[tuple[Part, Part, Part], Groups | None]:
+    """Subfolders named train, val and test are those parts. Any others are groups."""
+    names = samples.files.found.names
+    part_of = [_PARTS.get(name.partition("/")[0].lower()) for name in names]
+    own: dict[str, torch.Tensor] = {}
+    if "train" in part_of:
+        if None in part_of:
+            stray = samples.files.path(part_of.index(None))
+            raise ConfigError(f"{stray} is in none of the folders train, val and test. Move it, or set data.list.")
+        own = {str(part): torch.from_numpy(np.flatnonzero(np.array(part_of) == part)) for part in set(part_of)}
+        notes.append(f"The subfolders give the parts: {', '.join(sorted(own))}.")
+    rows = own.get("train", torch.arange(len(names)))
+
+    folders = [name.rpartition("/")[0] for name in names]
+    folders = [folder.partition("/")[2] for folder in folders] if own else folders
+    codes = {folder: code for code, folder in enumerate(dict.fromkeys(folders))}
+    of_row = torch.tensor([codes[folder] for folder in folders])
+    groups = Groups([folder or "." for folder in codes], of_row) if len(codes) > 1 else None
+    cut = split.cut(
+        len(rows),
+        suggested=meaning.split,
+        labels=meaning.labels(rows.numpy()),
+        groups=groups and Groups(groups.names, of_row[rows]),
+        own_val="val" in own,
+        own_test="test" in own,
+    )
+    val, test = own.get("val", rows[cut.val]), own.get("test", rows[cut.test])
+    return (Part(samples, rows[cut.train]), Part(samples, val), Part(samples, test)), groups
