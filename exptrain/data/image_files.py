@@ -22,6 +22,10 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _CLUTTER
 
 
+def is_folder(entry: Path) -> bool:
+    return entry.is_dir() and is_visible(entry.name)
+
+
 def find_images(root: Path, notes: list[str]) -> list[Path]:
     """`root` if it is a file, or else all the images below it, in the order of their names."""
     if not root.is_dir():

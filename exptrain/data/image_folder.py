@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from exptrain.data.base import Data, Fitted, Part
-from exptrain.data.image_files import find_images, is_visible, load, peek
+from exptrain.data.image_files import find_images, is_folder, is_visible, load, peek
 from exptrain.data.image_queries import image_queries
 from exptrain.data.image_store import ImageStore, default_room
 from exptrain.data.image_transforms import Steps, Transform, built, standardised, transformed
@@ -25,6 +25,7 @@ from exptrain.errors import ConfigError, suggest
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
+Color = Literal["auto", "gray", "rgb"]
 
 _LARGEST_KEPT, _USUAL_SIZE = 256, (64, 64)
 
@@ -57,7 +58,7 @@ def read(
     val_path: str | None = None,
     test_path: str | None = None,
     size: Size | None = None,
-    color: Literal["auto", "gray", "rgb"] = "auto",
+    color: Color = "auto",
     augment: Steps = None,
     transforms: Steps = None,
     cache_mb: Annotated[float, Field(ge=0, le=1e9)] | None = None,
@@ -68,7 +69,7 @@ def read(
 ) -> Data:
     random_steps, steps = built(augment, "data.augment"), built(transforms, "data.transforms")
     notes: list[str] = []
-    folders = find_parts(path, val_path, test_path, source, lambda entry: entry.is_dir() and is_visible(entry.name))
+    folders = find_parts(path, val_path, test_path, source, is_folder, notes)
     listed = {part: _list_classes(folder, notes) for part, folder in folders.items()}
     classes = list(fitted.classes or []) if fitted else list(listed["train"])
     task = _checked_task(task, classes, path)
@@ -82,7 +83,7 @@ def read(
         own_test="test" in files,
     )
     if fitted:
-        channels, size = _saved_format(fitted)
+        channels, size = _saved_format(fitted, color, size)
     else:
         channels, size = _format([files["train"][row] for row in cut.train.tolist()], color, size, bool(steps), notes)
 
@@ -103,9 +104,16 @@ def read(
 
 
 def read_queries(
-    source: str, output: Path, fitted: Fitted, transforms: Steps = None, *, collate: bool = True
+    source: str,
+    output: Path,
+    fitted: Fitted,
+    size: Size | None = None,
+    color: Color = "auto",
+    transforms: Steps = None,
+    *,
+    collate: bool = True,
 ) -> Queries:
-    steps, (channels, size) = built(transforms, "data.transforms"), _saved_format(fitted)
+    steps, (channels, size) = built(transforms, "data.transforms"), _saved_format(fitted, color, size)
     return image_queries(source, output, fitted, lambda f: transformed(load(f, channels, size), steps, f), collate)
 
 
@@ -121,6 +129,9 @@ def _list_classes(root: Path, notes: list[str]) -> dict[str, list[Path]]:
         raise ConfigError(f"{root} needs a folder of images for each class, such as {Path(root.name, 'cat', '1.jpg')}.")
     if loose:
         notes.append(f"Images left out for lying in no class's folder: {len(loose):,}, such as {loose[0]}.")
+    folders = {unicodedata.normalize("NFC", entry.name) for entry in root.iterdir() if entry.is_dir()}
+    if empty := sorted(filter(is_visible, folders - by_class.keys())):
+        notes.append(f"Folders left out for holding no images: {len(empty):,}, such as {root / empty[0]}.")
     return dict(sorted(by_class.items()))
 
 
@@ -153,9 +164,11 @@ def _format(
     return 1 if is_gray else 3, size
 
 
-def _saved_format(fitted: Fitted) -> tuple[int, tuple[int, int] | None]:
-    size = fitted.preprocessing["size"]
-    return fitted.preprocessing["channels"], (size[0], size[1]) if size else None
+def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> tuple[int, tuple[int, int] | None]:
+    channels, saved = fitted.preprocessing["channels"], fitted.preprocessing["size"]
+    if color not in ("auto", "gray" if channels == 1 else "rgb") or (size and list(size) != saved):
+        raise ConfigError("data.size and data.color are saved with the model, and cannot change after training.")
+    return channels, (saved[0], saved[1]) if saved else None
 
 
 def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:

@@ -22,7 +22,12 @@ def published(path: str, key: str, source: str | None) -> Path:
 
 
 def find_parts(
-    path: str, val_path: str | None, test_path: str | None, source: str | None, is_part: Callable[[Path], bool]
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    source: str | None,
+    is_part: Callable[[Path], bool],
+    notes: list[str],
 ) -> dict[str, Path]:
     """By part: what the keys name, or else the entries of the folder `path` that are named after a part."""
     root = published(path, "data.path", source)
@@ -40,6 +45,8 @@ def find_parts(
     for part, given in (("val", val_path), ("test", test_path)):
         if given is not None:
             parts[part] = published(given, f"data.{part}_path", source)
+    if len(parts) > 1 or is_cut:
+        notes.append(f"Parts: {'; '.join(f'{part} from {place}' for part, place in parts.items())}.")
     return parts
 
 

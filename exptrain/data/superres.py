@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 from exptrain.data.base import Batched, Data, Fitted, Part
-from exptrain.data.image_files import as_tensor, find_images, load, peek
+from exptrain.data.image_files import as_tensor, find_images, is_folder, load, peek
 from exptrain.data.own_parts import find_parts, require_task
 from exptrain.data.paths import existing
 from exptrain.data.quality import as_scored, psnr
@@ -101,7 +101,7 @@ def read(
         raise ConfigError(f"data.scale={scale}, but this model was trained for {fitted.preprocessing['scale']}.")
     shave = scale if shave is None else shave
     notes: list[str] = []
-    folders = find_parts(path, val_path, test_path, source, Path.is_dir)
+    folders = find_parts(path, val_path, test_path, source, is_folder, notes)
     files = {part: find_images(folder, notes) for part, folder in folders.items()}
     # Whole images are split, so no patch of a validation or test image is trained on.
     cut = split.cut(len(files["train"]), own_val="val" in files, own_test="test" in files)

@@ -70,7 +70,10 @@ def read(
     fitted: Fitted | None = None,
 ) -> Data:
     require_task(task, "classification", "trees")
-    files = find_parts(path, val_path, test_path, source, Path.is_file)
+    if fitted and lowercase != fitted.preprocessing["lowercase"]:
+        raise ConfigError("data.lowercase is saved with the vocabulary, and cannot change after training.")
+    notes: list[str] = []
+    files = find_parts(path, val_path, test_path, source, Path.is_file, notes)
     if files["train"].is_dir():
         raise ConfigError(f"data.path={path} holds no train.txt. Name a file of trees, or a folder that has one.")
     forests = {part: read_forest(file, encoding) for part, file in files.items()}
@@ -89,14 +92,15 @@ def read(
         else {"vocabulary": _vocabulary(forests["train"], cut.train, lowercase, min_count), "lowercase": lowercase}
     )
     sets = {part: Trees(forest, places=_places(forest, classes), **words) for part, forest in forests.items()}
+    notes += [note for forest in forests.values() for note in forest.notes]
+    notes.append(f"The vocabulary has {len(words['vocabulary']):,} words; all others count as one unknown word.")
     return Data(
         *cut.of(sets["train"], val=sets.get("val"), test=sets.get("test")),
         task="classification",
         classes=classes,
         sizes={"vocabulary": len(words["vocabulary"]) + 1},
         preprocessing=words,
-        notes=[note for forest in forests.values() for note in forest.notes]
-        + [f"The vocabulary has {len(words['vocabulary']):,} words; all others count as one unknown word."],
+        notes=notes,
     )
 
 

@@ -141,6 +141,7 @@ def test_predict_and_evaluate_repeat_the_summary(more, capsys):
     run = train(*OURS, "optimizer.lr=0.001", *more)
     assert cli.main(["evaluate", str(run.dir), "data.path=pets/test", "split.test=1.0"]) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(run.summary["test"], rel=1e-4)
+    assert cli.main(["predict", str(run.dir), "pets/test", "data.size=5", "-o", "out.csv"]) == 2
     assert cli.main(["predict", str(run.dir), "pets/test", "-o", "out.csv"]) == 0
     table = pd.read_csv("out.csv")
     truth = table["file"].str.split("/").str[0]
