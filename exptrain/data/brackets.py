@@ -98,7 +98,7 @@ def _join(nodes: list[Node], children: list[int], label: int) -> None:
     if not others:
         only = nodes[left]
         if only[LABEL] == NONE or label == NONE:
-            nodes[left] = (*only[:LABEL], max(label, only[LABEL]))
+            nodes[left] = (*only[:4], max(label, only[LABEL]))
         else:
             nodes.append((NONE, 1, 0, only[HEIGHT] + 1, label))
     for right in others:

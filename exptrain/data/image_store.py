@@ -18,7 +18,7 @@ class ImageStore:
         self.files, self.channels, self.size = files, channels, size
         # One block, because each forked worker would copy the pages of many small objects.
         self._bytes = bytearray()
-        places = []
+        places: list[tuple[int, int, int]] = []
         for row, file in enumerate(files):
             image = load(file, channels, size)
             if row == len(places) and self.held_bytes + channels * image.width * image.height <= room:

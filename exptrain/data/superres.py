@@ -66,8 +66,9 @@ class Patches(Batched):
         small, large = [], []
         corners, views = self.corners[rows // self.views].tolist(), (rows % self.views).tolist()
         for (index, top, left), view in zip(corners, views, strict=True):
-            small.append(_patch(self.pairs[index].small, top, left, self.side, view))
-            large.append(_patch(self.pairs[index].large, *(self.scale * n for n in (top, left, self.side)), view))
+            pair, scale = self.pairs[index], self.scale
+            small.append(_patch(pair.small, top, left, self.side, view))
+            large.append(_patch(pair.large, scale * top, scale * left, scale * self.side, view))
         return torch.stack(small), torch.stack(large) / 255
 
 
@@ -115,7 +116,9 @@ def read(
     train = Patches(pairs, scale, patch, stride or patch, views=8 if augment else 1)
     notes.append(f"The training samples are patches of {len(pairs):,} images; the others are whole images.")
     return Data(
-        *map(Part.whole, (train, val, test)),
+        Part.whole(train),
+        Part.whole(val),
+        Part.whole(test),
         task="restoration",
         preprocessing={"scale": scale, "shave": shave},
         baselines={"bicubic": {"psnr": _bicubic_psnr(test, shave)}} if len(test) else {},

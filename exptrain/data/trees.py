@@ -86,7 +86,7 @@ def read(
         own_test="test" in files,
     )
     classes = list(fitted.classes or []) if fitted else _classes(list(forests.values()))
-    words = (
+    words: dict[str, Any] = (
         fitted.preprocessing
         if fitted
         else {"vocabulary": _vocabulary(forests["train"], cut.train, lowercase, min_count), "lowercase": lowercase}
