@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from exptrain import api
-from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError, suggest
+from exptrain.errors import ConfigError, ExptrainError, Interrupted, suggest
 from exptrain.failure import ChildFailed
 
 HELP = """\
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except ExptrainError as error:
-        if isinstance(error, TrainingError) and error.details:
+        if error.details:
             print(error.details.rstrip(), file=sys.stderr)
         print(error if isinstance(error, Interrupted) else f"error: {str(error).strip()}", file=sys.stderr)
         return error.exit_status

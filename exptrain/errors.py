@@ -5,7 +5,13 @@ from collections.abc import Iterable
 
 
 class ExptrainError(Exception):
+    """`details` holds the traceback, stack or output behind the cause."""
+
     exit_status = 1
+
+    def __init__(self, cause: str, details: str = "") -> None:
+        super().__init__(cause)
+        self.details = details
 
 
 class ConfigError(ExptrainError):
@@ -15,11 +21,7 @@ class ConfigError(ExptrainError):
 
 
 class TrainingError(ExptrainError):
-    """A run that began and failed. `details` holds the traceback or stack behind the one-line cause."""
-
-    def __init__(self, cause: str, details: str = "") -> None:
-        super().__init__(cause)
-        self.details = details
+    """A run that began and failed."""
 
 
 class Interrupted(ExptrainError):

@@ -59,8 +59,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}{place}"
 
 
+def is_users_file(file: str | None) -> bool:
+    return file is not None and not file.startswith(_NOT_THE_USERS)
+
+
 def users_line(innermost_first: Iterable[tuple[str, int, str]]) -> str:
     for file, line, function in innermost_first:
-        if not file.startswith(_NOT_THE_USERS) and function != "<module>":
+        if is_users_file(file) and function != "<module>":
             return f" (at {file}:{line}, in {function})"
     return ""

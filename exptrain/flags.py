@@ -1,12 +1,22 @@
 """The two things that a run's processes tell each other without a message: stop, and I am alive."""
 
 import mmap
+import os
 import signal
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _WORDS_PER_CACHE_LINE = 16
+
+
+_our_pid = os.getpid()
+
+
+def claim_process() -> None:
+    """Marks this process as one of ours. Those that the user's code forks inherit our handlers, but are not."""
+    global _our_pid
+    _our_pid = os.getpid()
 
 
 def _shared_words(count: int) -> memoryview:
@@ -18,13 +28,18 @@ class StopFlag:
 
     def __init__(self) -> None:
         self._word = _shared_words(1)
+        claim_process()
 
     @property
     def signal(self) -> int:
         return self._word[0]
 
     def raise_for(self, signal_number: int, _frame: FrameType | None = None) -> None:
-        self._word[0] = self._word[0] or signal_number
+        if os.getpid() == _our_pid:
+            self._word[0] = self._word[0] or signal_number
+        elif signal_number == signal.SIGTERM:  # As a multiprocessing.Pool ends its workers.
+            signal.signal(signal_number, signal.SIG_DFL)
+            signal.raise_signal(signal_number)
 
     def catch_signals(self) -> None:
         for number in STOP_SIGNALS:

@@ -16,6 +16,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -23,8 +24,11 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from exptrain.failure import ChildFailed, Failure
+from exptrain.flags import claim_process
 
 T = TypeVar("T")
+
+isolated_timeout: ContextVar[float | None] = ContextVar("isolated_timeout", default=None)
 
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_HARD = 2
@@ -100,10 +104,24 @@ def with_messages(children: list[Child], seconds: float) -> list[Child]:
     return [child for child in children if child.channel.connection in ready]
 
 
-def isolated(work: Callable[[], T], name: str = "the trial of the model and data") -> T:
+def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
     """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
-    child = Child(name, lambda channel: channel.send(work()), sign_errors=False)
+    seconds = None if may_take_long else isolated_timeout.get()
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(
+            f"no progress for {seconds:g} s (trainer.timeout). Threads started in __init__ are not forked"
+        )
+
+    def timed(channel: Channel) -> None:
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+        channel.send(work())
+
+    child = Child("the trial of the model and data", timed, sign_errors=False)
     try:
+        if not child.channel.connection.poll(seconds and seconds + 3):  # Stuck where no exception can be raised.
+            raise ChildFailed(Failure(f"{child.name} made no progress for {seconds:g} s, which is trainer.timeout"))
         return child.expect()  # type: ignore[no-any-return]
     finally:
         child.kill()
@@ -169,6 +187,7 @@ def _fork() -> int:
 def _live(signature: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
     channel = Channel(connection)
     try:
+        claim_process()
         _die_with(parent)
         gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
         os.register_at_fork(after_in_child=connection.close)  # Or our death would not close the link.

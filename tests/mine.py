@@ -1,10 +1,12 @@
 """What users bring: plain models and data sets that know nothing of exptrain."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 FEATURES, CLASSES = 6, 3
+AT_THE_TOP = np.random.default_rng(0)
 
 
 def note(journal, **values):
@@ -59,7 +62,7 @@ class Named(Points):
 
 
 class Drawing(Points):
-    """The last four columns of an input are draws from four different generators."""
+    """The last five columns of an input are draws from five different generators."""
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -67,7 +70,9 @@ class Drawing(Points):
 
     def __getitem__(self, row):
         draws = [torch.rand(1, dtype=torch.float64).item(), np.random.rand(), random.random(), self.own.random()]
-        return torch.cat([self.x[row, :2], torch.tensor(draws, dtype=torch.float64)]), self.y[row]
+        return torch.cat([self.x[row, :1], torch.tensor([*draws, AT_THE_TOP.random()], dtype=torch.float64)]), self.y[
+            row
+        ]
 
 
 class Troubled(Points):
@@ -217,3 +222,59 @@ class Private(Points):
         if row == 50 and not Path("allowed").exists():
             raise PermissionError(f"{self.token} was refused")
         return super().__getitem__(row)
+
+
+class Views(Net):
+    """Parameters that are a slice of a larger tensor, or, if `tied`, a view of another parameter."""
+
+    def __init__(self, tied):
+        super().__init__()
+        self.double()
+        self.first.weight = nn.Parameter(torch.randn(20, 9, dtype=torch.float64)[:, :FEATURES])
+        self.down, self.up = nn.Linear(20, 5).double(), nn.Linear(5, 20).double()
+        if tied:
+            self.up.weight = nn.Parameter(self.down.weight.t())
+
+    def forward(self, x):
+        return self.last(self.up(self.down(self.first(x)).tanh()))
+
+
+class Bounded(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(200, FEATURES, max_norm=1)
+
+    def forward(self, x):
+        return super().forward(x + self.table((x[..., 0] * 1000).round().long() // 3))
+
+
+class Centred(Net):
+    """Keeps a moving average in a frozen parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(FEATURES), requires_grad=False)
+
+    def forward(self, x):
+        scores = super().forward(x - self.centre)
+        if self.training:
+            self.centre.data.lerp_(x.mean(0), 0.1)
+        return scores
+
+
+class Pooled(Points):
+    def __init__(self):
+        super().__init__()
+        for _ in range(10):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.map(abs, range(4))
+
+
+class Threaded(Points):
+    def __init__(self):
+        super().__init__()
+        self.pool = ThreadPoolExecutor(1)
+        self.pool.submit(abs, 0).result()
+
+    def __getitem__(self, row):
+        return self.pool.submit(super().__getitem__, row).result()

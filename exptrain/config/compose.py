@@ -76,7 +76,10 @@ class Composer:
             drop_foreign_defaults(raw, group, choices[group], typed)
         for group in given:
             choices[group] = "python"
-            raw[group] = {}
+            for key in sorted(typed - {"data.classes"}):
+                if key.partition(".")[0] == group:
+                    raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
+            raw[group] = {"classes": raw["data"]["classes"]} if group == "data" and "data.classes" in typed else {}
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
 
     def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:

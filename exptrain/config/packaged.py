@@ -21,9 +21,11 @@ def option_defaults(group: str, option: str | None) -> dict[str, Any]:
 
 
 def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, typed: Collection[str]) -> None:
-    """When `_target_` names another class, removes the arguments that were meant for the packaged one."""
+    """When the command names another class, removes the arguments that were meant for the packaged one."""
     defaults, section = option_defaults(group, option), raw.get(group)
     if not isinstance(section, dict) or section.get("_target_") == defaults.get("_target_"):
+        return
+    if f"{group}._target_" not in typed:  # A file's own values cannot be told from those that it inherits.
         return
     for name, value in defaults.items():
         is_general = name in ("_target_", "lr", "interval", "workers")

@@ -56,8 +56,9 @@ class Trainer(Section):
 
 
 class Loader(Section):
-    workers: Annotated[int, Field(ge=0, le=256)]
-    depth: Annotated[Count, Field(le=1024)] | None
+    workers: Annotated[int, Field(ge=0, le=128)]
+    depth: Annotated[Count, Field(le=128)] | None
+    """More unanswered requests than this could fill a pipe in both directions."""
     collate: bool
 
 

@@ -20,8 +20,8 @@ class BatchReader:
         self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
         is_batched = isinstance(dataset, Batched)
         self._in_one_go = is_batched and collate
-        self._streams = [] if is_batched else streams_of(dataset)
-        self.drawn_from: set[int] = set()
+        self._streams = {} if is_batched else streams_of(dataset)
+        self.drawn_from: set[str] = set()
         """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
 
     def read(self, rows: Tensor, epoch: int) -> Any:
@@ -41,10 +41,10 @@ class BatchReader:
 
     def _samples(self, rows: list[int], epoch: int) -> list[Any]:
         while True:
-            idle = [index for index in range(len(self._streams)) if index not in self.drawn_from]
-            before = [self._streams[index].state() for index in idle]
+            idle = [name for name in self._streams if name not in self.drawn_from]
+            before = [self._streams[name].state() for name in idle]
             samples = self._fetch(rows, epoch)
-            woken = {i for i, state in zip(idle, before, strict=True) if self._streams[i].state() != state}
+            woken = {name for name, state in zip(idle, before, strict=True) if self._streams[name].state() != state}
             if not woken:
                 return samples
             self.drawn_from |= woken
@@ -54,8 +54,8 @@ class BatchReader:
             return self.dataset.__getitems__(rows)  # type: ignore[no-any-return]
         samples = []
         for row in rows:
-            for index in self.drawn_from:
-                self._streams[index].seed(seeds.derive("sample", self.seed, self.name, epoch, row, index))
+            for name in self.drawn_from:
+                self._streams[name].seed(seeds.derive("sample", self.seed, self.name, epoch, row, name))
             try:
                 samples.append(self.dataset[row])
             except Exception as error:

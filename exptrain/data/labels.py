@@ -29,7 +29,7 @@ def read_labels(dataset: Any) -> list[Any]:
         return [as_label(value) for value in dataset.tensors[-1].reshape(len(dataset), -1).squeeze(1).tolist()]
     if type(dataset) is ConcatDataset:
         return [label for member in dataset.datasets for label in read_labels(member)]
-    return isolated(lambda: _listed(dataset) or _scanned(dataset))
+    return isolated(lambda: _listed(dataset) or _scanned(dataset), may_take_long=True)
 
 
 def find_classes(labels: Iterable[Any], ignored: int) -> list[Any]:

@@ -1,12 +1,17 @@
 """The random generators that a user's data set may draw from."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from exptrain.failure import is_users_file
+
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _DEEPEST = 5
 _LONGEST_LIST = 64
 
@@ -16,17 +21,23 @@ class Stream(NamedTuple):
     state: Callable[[], Any]
 
 
-def streams_of(dataset: Any) -> list[Stream]:
-    """The three global generators, and those that the data set or its transforms keep as attributes."""
-    found = [torch.default_generator, np.random.mtrand._rand, random._inst]  # type: ignore[attr-defined]
-    found += [value for value in attributes(dataset) if not any(value is known for known in found)]
-    return [stream for stream in map(_as_stream, found) if stream]
+def streams_of(dataset: Any) -> dict[str, Stream]:
+    """By name: the global generators, those that the data set holds, and those at the top of the user's modules."""
+    found = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "random": random._inst}  # type: ignore[attr-defined]
+    held = [item for value in attributes(dataset) for item in (value, *vars(type(value)).values())]
+    found |= {f"attribute {n}": value for n, value in enumerate(v for v in held if type(v) in _GENERATORS)}
+    for module_name, module in sorted(sys.modules.items()):
+        members = getattr(module, "__dict__", {}) if type(module) is ModuleType else {}
+        if module_name == "__main__" or is_users_file(members.get("__file__")):
+            found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
+    names = {id(value): name for name, value in reversed(found.items())}
+    return {name: _as_stream(value) for name, value in found.items() if names[id(value)] == name}
 
 
 def attributes(value: Any, depth: int = 0, seen: set[int] | None = None) -> Iterator[Any]:
     """`value` and what it holds, not following the long lists that hold the samples themselves."""
     seen = set() if seen is None else seen
-    if id(value) in seen or depth > _DEEPEST or isinstance(value, type | type(random)):
+    if id(value) in seen or depth > _DEEPEST or isinstance(value, type | ModuleType):
         return
     seen.add(id(value))
     yield value
@@ -36,7 +47,7 @@ def attributes(value: Any, depth: int = 0, seen: set[int] | None = None) -> Iter
             yield from attributes(item, depth + 1, seen)
 
 
-def _as_stream(value: Any) -> Stream | None:
+def _as_stream(value: Any) -> Stream:
     if isinstance(value, torch.Generator):
         return Stream(value.manual_seed, lambda: value.get_state().numpy().tobytes())
     if isinstance(value, np.random.RandomState):
@@ -44,9 +55,7 @@ def _as_stream(value: Any) -> Stream | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return Stream(lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: _comparable(bits.state))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Stream(value.seed, value.getstate)
-    return None
+    return Stream(value.seed, value.getstate)
 
 
 def _comparable(state: Any) -> Any:

@@ -23,16 +23,18 @@ from exptrain.folder import RunFolder
 from exptrain.launch.memory import refuse_if_too_large
 from exptrain.launch.placement import make_world, place
 from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
-from exptrain.process import Channel, Child, Done, isolated, redirect_output, with_messages
+from exptrain.process import Channel, Child, Done, isolated, isolated_timeout, redirect_output, with_messages
 from exptrain.strategies.base import Strategy
 from exptrain.training.feed import Feed
 from exptrain.training.fingerprint import fingerprint, refuse_other_data
 from exptrain.training.job import build_job
 from exptrain.training.progress import Progress
+from exptrain.training.schedule import refuse_short_schedule
 from exptrain.training.trial import tried
 from exptrain.training.worker import Worker
 
 _LOOK_SECONDS = 0.25
+_LEAST_TRIAL_SECONDS = 10  # A first step loads libraries, and is slower than the rest.
 
 
 class Host:
@@ -44,6 +46,7 @@ class Host:
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
         importlib.import_module("torch._dynamo")  # The first optimizer imports it: once here, not in each rank.
 
+        isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
         job = build_job(config.settings, given)
         self._saved = newest_whole(folder.checkpoints(), job.notes)
         if self._saved:
@@ -66,6 +69,7 @@ class Host:
         refuse_if_too_large(self._strategy, self._placement.ranks)
         self._world = make_world(self._strategy, self._placement, folder.path)
         self._strategy.share(self._world)
+        refuse_short_schedule(self._job, self._strategy.steps_per_epoch)
         self._feed = Feed(self._job, self._world)
         self._pulses = [Pulse() for _ in range(self._placement.ranks)]
 

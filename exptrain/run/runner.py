@@ -73,6 +73,8 @@ class Runner:
 
     def _train(self) -> ExptrainError | None:
         restarts, most = 0, self._config.settings.trainer.max_restarts
+        log = self._folder.logs / "setup.log"
+        printed_before = log.stat().st_size if log.exists() else 0
         while True:
             host = Child("the process that holds the data", self._host, sign_errors=False)
             try:
@@ -81,7 +83,8 @@ class Runner:
                     return outcome
                 cause = self._redact(outcome.cause)
                 if not outcome.death and not self._has_begun:
-                    return ConfigError(cause)
+                    printed = log.read_bytes()[printed_before:][-4000:]
+                    return ConfigError(cause, printed.decode(errors="replace") + self._redact(outcome.details))
                 if not outcome.death or restarts == most or self._signals.stop.signal:
                     return TrainingError(cause, self._redact(outcome.details))
                 restarts += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,8 @@ class Terminal:
         row("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
         if summary["test"]:
             row("test", _values(summary["test"], "test/"), "bold green")
+        if (loss := summary["test"].get("loss", 0)) is None or not math.isfinite(loss):
+            self.note("The test loss is not a number. Check the test data for missing or infinite values.")
         for name, metrics in summary["baselines"].items():
             row("baseline", f"{name}: {_values(metrics, 'test/')}")
         spent = {name: sum(rank[f"{name}_s"] for rank in summary["ranks"]) for name in ("compute", "load", "wait")}
@@ -142,4 +145,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _values(metrics: dict[str, Any], prefix: str = "") -> str:
-    return "  ".join(f"{prefix}{name} {value:.4g}" for name, value in metrics.items() if value is not None)
+    return "  ".join(f"{prefix}{name} {math.nan if value is None else value:.4g}" for name, value in metrics.items())

@@ -6,7 +6,7 @@ A rank has one model, which its learners use in turn, so memory follows the rank
 import torch
 
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, saved_buffers
+from exptrain.strategies.drift import Drift, saved_buffers, statistics_of
 from exptrain.training.feed import Batch
 from exptrain.training.schedule import Setting
 from exptrain.training.worker import Worker
@@ -24,7 +24,7 @@ class Averaging(Strategy):
         super().join(worker)
         weights = list(self.job.trainable().values())
         self.weights = Drift(lambda: list(weights), precise=self.precise)
-        self._statistics = Drift(saved_buffers(self.job.model, floating=True), precise=self.precise)
+        self._statistics = Drift(statistics_of(self.job), precise=self.precise)
         self._counters = saved_buffers(self.job.model, floating=False)
         self._counters_anchor = [counter.clone() for counter in self._counters()]
         self._first_counters: list[torch.Tensor] | None = None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from exptrain.strategies.flat import flat_zeros_like
+from exptrain.training.job import Job
 from exptrain.world.base import World
 
 
@@ -65,3 +66,10 @@ def saved_buffers(model: nn.Module, *, floating: bool) -> Callable[[], list[Tens
         and (buffer.is_floating_point() or buffer.is_complex()) == floating
     ]
     return lambda: [getattr(module, name) for module, name in places]
+
+
+def statistics_of(job: Job) -> Callable[[], list[Tensor]]:
+    """A getter for what training changes without a gradient, and a merge therefore averages."""
+    buffers = saved_buffers(job.model, floating=True)
+    moving = [tensor for name in job.traits.moving if (tensor := job.model.get_parameter(name)).is_floating_point()]
+    return lambda: buffers() + moving

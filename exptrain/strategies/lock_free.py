@@ -9,7 +9,7 @@ from torch import Tensor
 
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, saved_buffers
+from exptrain.strategies.drift import Drift, statistics_of
 from exptrain.strategies.flat import ALIGNMENT, Addresses, move_to_shared_memory
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
@@ -30,10 +30,10 @@ class _Staleness:
 class LockFree(Strategy):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if job.traits.changes_own_weights:
+        if not job.traits.can_share_weights:
             raise ConfigError(
                 f"strategy={job.settings.choices['strategy']} shares one copy of the weights, but this model "
-                "changes its weights in forward(). Use strategy=ddp_cpu."
+                "changes its weights in forward(), or has parameters that overlap. Use strategy=ddp_cpu."
             )
 
     def share(self, world: World) -> None:
@@ -45,7 +45,7 @@ class LockFree(Strategy):
 
     def join(self, worker: Worker) -> None:
         super().join(worker)
-        self._statistics = Drift(saved_buffers(self.job.model, floating=True))
+        self._statistics = Drift(statistics_of(self.job))
         self._staleness = _Staleness()
 
     def rounds(self, step: int) -> Iterator[int]:

@@ -22,18 +22,34 @@ class ReplicatedUpdate:
     def join(self, worker: Worker, steps_per_epoch: int) -> Optimization:
         self._world, self._learner = worker.world, worker.learner
         self._optimization = Optimization(self._job, self._job.trainable(), steps_per_epoch)
+        self._remember_weights()
         return self._optimization
 
     def step(self, weight: float, whole: int) -> None:
         if self._world.size > 1:
             weight = self._sum_gradients(weight)
+            self._share_own_changes()
         self._optimization.step(self._learner.correction(weight, whole))
+        self._remember_weights()
 
     def state(self) -> OptimizerState:
         return self._optimization.state()
 
     def load(self, state: OptimizerState) -> None:
         self._optimization.load(state)
+
+    def _remember_weights(self) -> None:
+        is_needed = self._job.traits.changes_own_weights and self._world.size > 1
+        self._before = [tensor.detach().clone() for tensor in self._weights] if is_needed else []
+
+    @torch.no_grad()
+    def _share_own_changes(self) -> None:
+        """A weight that `forward` changed, as `Embedding(max_norm=…)` does, takes the mean of the ranks that did."""
+        for tensor, before in zip(self._weights, self._before, strict=False):
+            changed = tensor != before
+            values, ranks = totals = torch.stack([tensor * changed, changed.to(tensor.dtype)]).contiguous()
+            self._world.sum(totals)
+            tensor.copy_(torch.where(ranks != 0, values / ranks, tensor))
 
     def _sum_gradients(self, weight: float) -> float:
         """Returns the sum of the ranks' weights. A parameter that no rank used keeps having no gradient."""

@@ -23,7 +23,7 @@ def can_slice(job: Job, ranks: int) -> bool:
     return (
         is_element_wise(job)
         and not job.traits.sparse_gradients
-        and not job.traits.changes_own_weights
+        and job.traits.can_share_weights
         and all(tensor.dtype == weights[0].dtype and tensor.is_floating_point() for tensor in weights)
         and sum(tensor.numel() for tensor in weights) >= ALIGNMENT * ranks
     )

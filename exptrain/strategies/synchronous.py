@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, saved_buffers
+from exptrain.strategies.drift import Drift, statistics_of
 from exptrain.strategies.replicated import ReplicatedUpdate
 from exptrain.strategies.sliced import SlicedUpdate, can_slice
 from exptrain.training.worker import Worker
@@ -34,7 +34,7 @@ class Synchronous(Strategy):
     def join(self, worker: Worker) -> None:
         self.worker = worker
         self.optimization = self.update.join(worker, self.steps_per_epoch)
-        statistics = saved_buffers(self.job.model, floating=True)
+        statistics = statistics_of(self.job)
         self.statistics = Drift(statistics) if worker.world.size > 1 else None
 
     def rounds(self, step: int) -> Iterator[int]:

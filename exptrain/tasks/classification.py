@@ -41,8 +41,17 @@ class Classification(Task):
         if not self.batched:
             prediction, target = _one_sample(prediction, target)
         if prediction.ndim < 2 or prediction.shape[1] < 2:
-            raise mismatch(prediction, target, "task=classification needs a score for each class, in dimension 1.")
+            raise mismatch(
+                prediction,
+                target,
+                "task=classification needs a score for each class, in dimension 1. For one score use task=binary.",
+            )
         if target.shape == prediction.shape:
+            if target.min() < 0 or not target.sum(1).sub(1).abs().le(1e-2).all():
+                raise ConfigError(
+                    "task=classification needs one class for each sample, or shares that sum to 1. "
+                    "For several labels use task=binary, and for numbers task=regression."
+                )
             return prediction, target.to(prediction.dtype)
         wanted = prediction.shape[:1] + prediction.shape[2:]
         if target.shape != wanted:

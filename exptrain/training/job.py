@@ -29,6 +29,10 @@ class Traits:
 
     sparse_gradients: bool = False
     changes_own_weights: bool = False
+    overlapping_weights: bool = False
+    """Whether two parameters are views of the same memory, which ties them."""
+    moving: tuple[str, ...] = ()
+    """The frozen parameters that the model changes itself, such as a moving average. They are merged as buffers."""
     least_share: int = 1
     """The fewest samples that a rank's share of a batch may have: 2 with BatchNorm."""
     least_batch: int = 1
@@ -38,6 +42,10 @@ class Traits:
     optimizer_bytes: int = 0
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
+
+    @property
+    def can_share_weights(self) -> bool:
+        return not self.changes_own_weights and not self.overlapping_weights
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,9 @@ def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fi
         "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
     }
     if "data" in given:
-        return targets.bind({"_target_": "exptrain.data.custom.read"}, "data", **offered)(**given["data"])  # type: ignore[no-any-return]
+        return targets.bind(settings.data | {"_target_": "exptrain.data.custom.read"}, "data", **offered)(
+            **given["data"]
+        )  # type: ignore[no-any-return]
     data = targets.build(settings.data, "data", **offered)
     if not isinstance(data, Data):
         raise ConfigError("data._target_ names a reader. For a Dataset, use data=custom data.train._target_=….")

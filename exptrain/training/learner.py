@@ -33,6 +33,8 @@ class Learner:
             if not math.isfinite(total):
                 name = "NaN" if math.isnan(total) else "infinite"
                 raise TrainingError(f"the loss is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
+            if total and not loss.requires_grad:
+                raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
             if weight and loss.requires_grad:
                 loss.backward(None if task.sums or weight == whole else torch.full_like(loss, weight / whole))
             meter.samples += count

@@ -100,7 +100,7 @@ def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
         and not {"fused", "foreach", "dampening"} & spec.keys()
         and not job.traits.sparse_gradients
         and not job.traits.changes_own_weights
-        and all(tensor.is_floating_point() for tensor in tensors)
+        and all(tensor.is_floating_point() and _has_no_gaps(tensor) for tensor in tensors)
     )
     with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in spec.items())})"):
         optimizer: optim.Optimizer = make(tensors, fused=True) if can_fuse else make(tensors)
@@ -109,6 +109,11 @@ def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
         for tensor in tensors:
             optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
     return optimizer
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    """Fused kernels would step the gaps in a slice of a larger tensor, and miss its end."""
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 def _copied(memory: Memory) -> Memory:

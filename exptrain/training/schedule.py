@@ -57,20 +57,16 @@ class Schedule:
         return [{key: group[key] for key in SCHEDULED if key in group} for group in self._optimizer.param_groups]
 
     def _build(self, job: Job, steps_per_epoch: int) -> Any:
-        trainer = job.settings.trainer
         spec = {name: value for name, value in job.settings.scheduler.spec.items() if value is not None}
         target = targets.locate(spec["_target_"], "scheduler._target_")
         if inspect.isclass(target) and issubclass(target, ReduceLROnPlateau) and self._interval != "validation":
             raise ConfigError("A plateau scheduler needs scheduler.interval=validation.")
-        validations = -(-trainer.epochs // trainer.validate_every_epochs)
-        ticks = {"step": trainer.epochs * steps_per_epoch, "epoch": trainer.epochs}.get(self._interval, validations)
+        ticks = _ticks(job, steps_per_epoch)
         offered: dict[str, Any] = {"T_max": ticks, "total_steps": None if "epochs" in spec else ticks}
         if target is ReduceLROnPlateau:
             offered["mode"] = job.traits.mode
         if not {"momentum", "betas"} & self._optimizer.defaults.keys():
             offered["cycle_momentum"] = False
-        if spec.get("total_steps", ticks) < ticks:
-            raise ConfigError(f"scheduler.total_steps={spec['total_steps']}, but the run takes {ticks}.")
         for name in ("step_size", "T_max"):
             if not isinstance(spec.get(name, 1), int | float) or spec.get(name, 1) < 1:
                 raise ConfigError(f"scheduler.{name}={spec[name]}: should be at least 1.")
@@ -79,3 +75,17 @@ class Schedule:
         scheduler = targets.bind(spec, "scheduler", **offered)
         with targets.blamed_on(f"scheduler ({spec['_target_']})"):
             return scheduler(self._optimizer)
+
+
+def refuse_short_schedule(job: Job, steps_per_epoch: int) -> None:
+    """OneCycleLR raises when it is stepped past its end, which would be late to find out."""
+    total, ticks = job.settings.scheduler.spec.get("total_steps"), _ticks(job, steps_per_epoch)
+    if total is not None and total < ticks:
+        raise ConfigError(f"scheduler.total_steps={total}, but the run takes {ticks}.")
+
+
+def _ticks(job: Job, steps_per_epoch: int) -> int:
+    trainer = job.settings.trainer
+    validations = -(-trainer.epochs // trainer.validate_every_epochs)
+    ticks = {"step": trainer.epochs * steps_per_epoch, "epoch": trainer.epochs, "validation": validations}
+    return ticks[job.settings.scheduler.interval]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ def tried(job: Job) -> Job:
         reader.drawn_from = streams[name]
     if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
         raise ConfigError("The model's BatchNorm needs 2 samples in a batch. Raise trainer.batch_size.")
-    if _bears_channels_last(job):
+    if len(job.trainable()) < len(list(job.model.parameters())):
+        traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
+    if not traits.overlapping_weights and _bears_channels_last(job):
         _to_channels_last(job.model)
     return dataclasses.replace(job, traits=traits)
 
@@ -56,15 +59,16 @@ def _try_step(job: Job) -> Traits:
     traits = Traits(
         sparse_gradients=any(tensor.grad is not None and tensor.grad.is_sparse for tensor in weights.values())
         or any(getattr(module, "sparse", None) is True for module in job.model.modules()),
-        changes_own_weights=_signs_of(weights) != before,
+        changes_own_weights=_signs_of(weights) != before
+        or any(getattr(module, "max_norm", None) for module in job.model.modules()),
+        overlapping_weights=_overlap(job.model),
         sample_bytes=_sample_bytes(job),
         least_share=2 if norms and job.settings.loader.collate else 1,
         least_batch=2 if 1 in values_per_sample and job.settings.loader.collate else 1,
         mode=_mode(job, _metric_names(job)),
     )
-    optimization = Optimization(
-        dataclasses.replace(job, traits=traits), weights, job.count_batches(len(job.data.train))
-    )
+    steps = job.count_batches(len(job.data.train))
+    optimization = Optimization(dataclasses.replace(job, traits=traits), weights, steps)
     with blamed_on("A trial step of the optimizer"):
         optimization.step()
     kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
@@ -93,9 +97,25 @@ def _sample_bytes(job: Job) -> int:
     return 0
 
 
+def _overlap(model: nn.Module) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in model.parameters() if tensor.numel())
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
+
+
+def _moving_frozen(job: Job) -> tuple[str, ...]:
+    frozen = {name: tensor for name, tensor in job.model.named_parameters() if not tensor.requires_grad}
+    before = _signs_of(frozen)
+    for tensor in job.trainable().values():
+        tensor.detach().mul_(1.01)  # An average of weights that have not moved yet would not move either.
+    job.model.train()
+    with contextlib.suppress(ConfigError):  # What fails only in training is reported by the rank that meets it.
+        _backward(job)
+    return tuple(name for name, old, new in zip(frozen, before, _signs_of(frozen), strict=True) if old != new)
+
+
 def _signs_of(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
     """Enough to notice a change, without the memory for a copy."""
-    return [(tensor.data_ptr(), repr(tensor.detach().norm().item())) for tensor in weights.values()]
+    return [(tensor.data_ptr(), repr(tensor.detach().sum().item())) for tensor in weights.values()]
 
 
 def _first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]:

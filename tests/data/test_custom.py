@@ -66,3 +66,29 @@ def test_samples_that_cannot_be_stacked_are_named():
 def test_lazy_layers():
     run = train("strategy=ddp_cpu", "trainer.epochs=1", model=torch.nn.LazyLinear(3), data=mine.Points())
     assert run.weights()["weight"].shape == (3, 6)
+
+
+def test_a_constructor_may_use_a_process_pool():
+    assert train(*own(data="Pooled")).summary["status"] == "finished"
+
+
+def test_a_data_set_that_waits_for_a_thread_that_was_not_forked_is_named():
+    assert "in __getitem__" in refusal(*own(data="Threaded"), "trainer.timeout=1")
+
+
+def test_several_labels_are_not_taken_for_one_class():
+    x = mine.Points().x
+    assert "task=binary" in refusal(model=mine.Net(), data=TensorDataset(x, torch.ones(101, 3).long()))
+
+
+def test_a_loss_without_a_gradient_fails():
+    model = mine.Net()
+    model.register_forward_hook(lambda _module, _inputs, output: output.detach())
+    with pytest.raises(exptrain.TrainingError, match="no gradient"):
+        train(model=model, data=mine.Points())
+
+
+def test_keys_for_an_object_from_python_are_refused_or_honoured():
+    data = mine.Named([3, 4, 5])
+    assert "model.width does not apply" in refusal("model.width=3", model=mine.Net(), data=data)
+    assert train("data.classes=scan", model=mine.Net(), data=data).summary["status"] == "finished"

@@ -45,10 +45,10 @@ def test_augmentation_never_repeats_a_stream_and_does_not_depend_on_the_workers(
     def draws(*words):
         Path("seen").unlink(missing_ok=True)
         train(*own(data="Drawing"), *words, "model.journal=seen")
-        return sorted(draw for note in seen("train") for x in note["x"] for draw in x[2:])
+        return sorted(draw for note in seen("train") for x in note["x"] for draw in x[1:])
 
     ours = draws(*strategy)
-    assert len(set(ours)) == 2 * 101 * 4
+    assert len(set(ours)) == 2 * 101 * 5
     assert ours == draws("strategy.workers=1")
 
 

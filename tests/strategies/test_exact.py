@@ -193,3 +193,13 @@ def test_channels_last_is_used_where_the_model_bears_it_and_changes_nothing(stra
 def test_uncollated_samples_give_the_numbers_of_batches(strategy):
     run = train(*own(), *strategy, "loader.collate=false")
     assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
+
+
+@under("single", "ddp_cpu", "gloo")
+@pytest.mark.parametrize(
+    ("name", "options"), [("Views", {"tied": False}), ("Views", {"tied": True}), ("Bounded", {}), ("Centred", {})]
+)
+def test_parameters_that_are_views_or_that_the_model_moves_itself(strategy, name, options):
+    words = [f"model.{key}={value}" for key, value in options.items()]
+    run = train(*own(name), *strategy, *words, "data.val=null", "split.val=0")
+    assert_close(run.weights(), plain.fit(plain.fresh(getattr(mine, name), **options), mine.Points()))
