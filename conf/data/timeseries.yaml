@@ -1,0 +1,21 @@
+# Windows over a table: data.path=load.csv data.time=date data.targets=load. See docs/time-series.md.
+_target_: exptrain.data.timeseries.read
+path: ???
+targets: null
+inputs: null
+time: null
+group: null
+window: 24
+horizon: 1
+step: auto
+forecasts: all
+categorical: null
+max_categories: 100
+missing: null
+separator: null
+decimal: null
+date_order: null
+encoding: null
+header: null
+sheet: null
+source: null

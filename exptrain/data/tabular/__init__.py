@@ -1,0 +1,1 @@
+"""What `table` and `timeseries` share: from files as people save them to tensors, and back."""

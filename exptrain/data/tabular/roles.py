@@ -1,0 +1,71 @@
+"""Which column plays which part, and the rows' groups."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from exptrain.data.tabular.cells import Table
+from exptrain.data.tabular.inputs import Parsed, parse
+from exptrain.data.tabular.options import counted, name_key
+from exptrain.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Roles:
+    inputs: list[str]
+    targets: list[str]
+    time: list[str]
+    group: list[str]
+    categorical: list[str]
+
+    @classmethod
+    def of(cls, *names: list[str] | None) -> "Roles":
+        return cls(*(some or [] for some in names))
+
+    def named(self) -> list[str]:
+        return [name for names in vars(self).values() for name in names]
+
+    def as_spelled_in(self, table: Table) -> "Roles":
+        spelled = {key: [table.spelled(name, f"data.{key}") for name in names] for key, names in vars(self).items()}
+        for key, names in spelled.items():
+            if len(set(names)) < len(names):
+                raise ConfigError(f"data.{key} names {max(names, key=names.count)} twice.")
+        return Roles(**spelled)
+
+    def others(self, table: Table) -> list[str]:
+        """By name, so that the order of a file's columns does not change the result."""
+        taken = {*self.targets, *self.time, *self.group}
+        return sorted((name for name in table.names if name not in taken), key=name_key)
+
+    def parse(self, table: Table, names: list[str], key: str) -> Iterator[Parsed]:
+        for name in names:
+            yield parse(table.column(name, key), "category" if name in self.categorical else None)
+
+
+def read_groups(table: Table, columns: list[str]) -> tuple[list[str], np.ndarray]:
+    """The groups' names, and each row's group or -1. Without columns, each file is a group."""
+    if not columns:
+        return table.file_names(), table.file_of_row.astype(np.int64)
+    # Only an empty cell is missing here: NA may be Namibia.
+    texts = [table.column(name, "data.group").texts(absent=("",)) for name in columns]
+    if len(texts) == 1:
+        return texts[0].labels, texts[0].codes
+    codes = np.stack([text.codes for text in texts], 1)
+    known, of_row = (codes >= 0).all(1), np.full(len(table), -1)
+    combinations, places = np.unique(codes[known], axis=0, return_inverse=True)
+    of_row[known] = places.reshape(-1)
+    return ["/".join(t.labels[code] for t, code in zip(texts, row, strict=True)) for row in combinations], of_row
+
+
+def rows_with(table: Table, needs: dict[str, np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """The rows that have all of `needs`, and a note on the others."""
+    kept, notes = np.ones(len(table), bool), []
+    for what, has in needs.items():
+        if (lost := kept & ~has).any():
+            first = table.place(int(lost.argmax()))
+            notes.append(f"Left out {counted(int(lost.sum()), 'row')} with no {what}; the first is {first}.")
+        kept &= has
+    if not kept.any():
+        raise ConfigError(" ".join(["No row is left.", *notes]))
+    return np.flatnonzero(kept), notes

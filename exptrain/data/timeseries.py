@@ -1,0 +1,248 @@
+"""Series in time, in which each sample is a window of steps and the steps that follow it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from exptrain.config.settings import Count
+from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.queries import Queries
+from exptrain.data.sheets import check_table_name
+from exptrain.data.split import Splitter
+from exptrain.data.tabular import answers
+from exptrain.data.tabular.cells import Table
+from exptrain.data.tabular.files import find_files
+from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, is_identifier, listed, parse_as
+from exptrain.data.tabular.options import DateOrder, Decimal, Header, MostCategories, Names, Reading, Separator, counted
+from exptrain.data.tabular.roles import Roles
+from exptrain.data.tabular.series import Series
+from exptrain.data.tabular.targets import Targets, choose_task, is_present
+from exptrain.data.tabular.windows import Windows, find_windows, parts_of_rows, repeat_last_value, with_history
+from exptrain.errors import ConfigError
+
+Steps = Annotated[Count, Field(le=1_000_000)]
+_MOST_FORECASTS = 200_000_000
+_PART_NAMES = ("training", "validation", "test")
+
+
+def read(
+    split: Splitter,
+    path: str,
+    targets: Names = None,
+    inputs: Names = None,
+    time: Names = None,
+    group: Names = None,
+    window: Steps = 24,
+    horizon: Steps = 1,
+    step: Literal["auto", "row"] = "auto",
+    forecasts: Literal["all", "last"] = "all",
+    categorical: Names = None,
+    max_categories: MostCategories = 100,
+    missing: Names = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    encoding: str | None = None,
+    header: Header = None,
+    sheet: str | None = None,
+    source: str | None = None,
+    *,
+    task: str = "auto",
+    fitted: Fitted | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Data:
+    """`forecasts` is for `read_queries`."""
+    reading = Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    roles = Roles.of(inputs, targets, time, group, categorical)
+    table = Table(find_files(path, source=source), roles.named(), reading)
+    roles, saved = roles.as_spelled_in(table), fitted.preprocessing if fitted else {}
+    series = Series(table, roles.time, roles.group, by_row=step == "row", saved=saved.get("time"))
+    notes = table.notes + series.notes
+    parts = parts_of_rows(series, split, window + horizon)
+    if fitted:
+        outcomes = [parse_as(table, entry) for entry in saved["targets"]]
+    else:
+        outcomes, others = _columns(table, roles)
+        task = choose_task(task, outcomes, whole_numbers_are_classes=False)
+
+    has_targets = np.all([is_present(parsed) for parsed in outcomes], axis=0)[series.rows]
+    last, incomplete = find_windows(series, parts, has_targets, window, horizon)
+    cut = [np.flatnonzero(parts[last + 1] == part) for part in range(3)]
+    notes += _notes_on_windows(series, last, incomplete, window, horizon)
+    for part in [2] if fitted else range(3):
+        if not len(cut[part]) and (not len(last) or part == 0 or (parts == part).any()):
+            raise _no_window(_PART_NAMES[part], int((parts == part).sum()), window + horizon, notes)
+
+    if fitted:
+        goal, columns = Targets(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
+    else:
+        training = series.rows[parts == 0]
+        goal, fitter = Targets.fit(task, outcomes, training), Fitter(training, max_categories, "the last known value")
+        _fit_inputs(fitter, roles, outcomes, others)
+        columns, notes = fitter.parsed, [*notes, *fitter.notes(), goal.note()]
+        saved = {
+            "inputs": fitter.entries,
+            "targets": goal.entries,
+            "time": series.saved(),
+            "steps": [window, horizon],
+            "parts": answers.remember_parts(table, (series.rows[last[rows]] for rows in cut)),
+        }
+    _check_steps(saved, window, horizon)
+    encoded = Inputs(saved["inputs"], columns, series.rows, dtype, series.run_starts)
+    truth = goal.encode(outcomes, series.rows)
+    windows = Windows(encoded, goal.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
+    train, val, test = (Part(windows, torch.from_numpy(rows)) for rows in cut)
+    has_groups = roles.group or len(series.names) > 1
+    baseline = repeat_last_value(goal, truth, series, last[cut[2]], horizon) if len(test) else None
+    return Data(
+        train,
+        val,
+        test,
+        task=task,
+        classes=goal.classes,
+        groups=Groups(series.names, torch.from_numpy(series.of_row[last])) if has_groups else None,
+        sizes=_sizes(encoded, goal, window, horizon),
+        preprocessing=saved,
+        target_scale=goal.scale,
+        baselines={"repeat_last_value": baseline} if baseline else {},
+        notes=notes + encoded.notes,
+    )
+
+
+def read_queries(
+    source: str,
+    output: Path,
+    fitted: Fitted,
+    time: Names = None,
+    group: Names = None,
+    window: Steps = 24,
+    horizon: Steps = 1,
+    step: Literal["auto", "row"] = "auto",
+    forecasts: Literal["all", "last"] = "all",
+    missing: Names = None,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    encoding: str | None = None,
+    header: Header = None,
+    sheet: str | None = None,
+    *,
+    collate: bool = True,
+) -> Queries:
+    """A forecast from every whole window, or from each series' last. Each step ahead is one row of the output."""
+    check_table_name(output)
+    saved, reading = fitted.preprocessing, Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    _check_steps(saved, window, horizon)
+    time, group = time or [], group or []
+    table = Table(find_files(source, "INPUT"), [*time, *group, *(entry["name"] for entry in saved["inputs"])], reading)
+    series = Series(table, time, group, by_row=step == "row", saved=saved["time"])
+    goal, notes = Targets(fitted.task, saved["targets"]), table.notes + series.notes
+    last = _origins(series, window, forecasts, notes)
+    if len(last) * horizon * goal.outputs > _MOST_FORECASTS:
+        raise ConfigError(
+            f"{len(last):,} windows would give more than {_MOST_FORECASTS:,} values. "
+            "Give fewer rows, or add data.forecasts=last for only the future."
+        )
+    columns = [parse_as(table, entry) for entry in saved["inputs"]]
+    encoded = Inputs(saved["inputs"], columns, series.rows, torch.float64, series.run_starts)
+    ends, back = torch.from_numpy(last), torch.arange(1 - window, 1)
+
+    def write(given: Iterable[Tensor]) -> int:
+        if goal.task == "classification":
+            values = answers.gathered(given, len(last), goal.outputs, horizon).swapaxes(1, 2)
+        else:
+            values = answers.gathered(given, len(last), horizon, goal.outputs)
+        origins, steps = last.repeat(horizon), np.tile(np.arange(1, horizon + 1), len(last))
+        about: dict[str, Any] = {}
+        if group or len(series.names) > 1:
+            about[group[0] if len(group) == 1 else "series"] = answers.labelled(series.of_row[origins], series.names)
+        ours = {"origin": series.times_at(origins, 0 * steps), "step": steps}
+        ours[time[0] if len(time) == 1 and time[0] not in ours else "time"] = series.times_at(origins, steps)
+        if (parts := answers.recall_parts(table, saved["parts"])) is not None:
+            ours["part"] = answers.labelled(parts[series.rows[origins]], answers.PARTS)
+        about |= {f"{name}_" if name in about else name: column for name, column in ours.items()}
+        return answers.write_answers(about, goal.decode(values.reshape(-1, goal.outputs)), output)
+
+    def take(rows: Tensor) -> Tensor:
+        return encoded.take(ends[rows, None] + back)
+
+    batches = answers.in_batches(take, len(last), window * encoded.width, collate=collate)
+    return Queries(batches, write, notes + encoded.notes)
+
+
+def _columns(table: Table, roles: Roles) -> tuple[list[Parsed], list[Parsed]]:
+    """The targets, and the inputs or else the other columns. By default, every measured number is a target."""
+    for name in set(roles.targets) & {*roles.time, *roles.group}:
+        raise ConfigError(f"data.targets: {name} is also in data.time or data.group.")
+    others = list(roles.parse(table, roles.inputs or roles.others(table), "data.inputs"))
+    if roles.targets:
+        return list(roles.parse(table, roles.targets, "data.targets")), others
+    outcomes = [p for p in others if p.kind == "number" and is_present(p).any() and not is_identifier(p)]
+    if not outcomes:
+        raise ConfigError(f"Set data.targets to what is to be forecast. The columns are {listed(table.names)}.")
+    taken = {parsed.column.name for parsed in outcomes}
+    return outcomes, others if roles.inputs else [parsed for parsed in others if parsed.column.name not in taken]
+
+
+def _fit_inputs(fitter: Fitter, roles: Roles, outcomes: list[Parsed], others: list[Parsed]) -> None:
+    for parsed in others if roles.inputs else outcomes:
+        fitter.add(parsed)
+    for parsed in [] if roles.inputs else others:
+        if parsed.kind == "date":
+            fitter.tell("Left out, as dates that are not in data.time", parsed.column.name)
+        else:
+            fitter.offer(parsed)
+
+
+def _sizes(encoded: Inputs, goal: Targets, window: int, horizon: int) -> dict[str, Any]:
+    outputs = [horizon, goal.outputs]
+    if goal.task == "classification":
+        outputs = [goal.outputs, horizon] if horizon > 1 else [goal.outputs]
+    has_own_past = goal.task == "regression" and all(name in encoded.place_of for name in goal.names)
+    return {
+        "input_shape": [window, encoded.width],
+        "output_shape": outputs,
+        "target_inputs": [encoded.place_of[name] for name in goal.names] if has_own_past else None,
+    }
+
+
+def _check_steps(saved: dict[str, Any], window: int, horizon: int) -> None:
+    if saved["steps"] != [window, horizon]:
+        raise ConfigError("The model was trained with data.window={} and data.horizon={}.".format(*saved["steps"]))
+
+
+def _notes_on_windows(series: Series, last: np.ndarray, incomplete: int, window: int, horizon: int) -> list[str]:
+    notes = [f"{counted(len(last), 'window')} of {counted(window, 'step')} in and {horizon:,} out."]
+    if incomplete:
+        notes.append(f"Left out {counted(incomplete, 'more window')}, in which a target is missing.")
+    if len(last) and (unused := _without_window(series, last)):
+        notes.append(f"Left out {len(unused):,} series with no whole window: {listed(unused)}.")
+    return notes
+
+
+def _without_window(series: Series, last: np.ndarray) -> list[str]:
+    return [series.names[number] for number in np.setdiff1d(series.of_row[series.starts], series.of_row[last])]
+
+
+def _no_window(part: str, rows: int, length: int, notes: list[str]) -> ConfigError:
+    return ConfigError(
+        f"The {part} part{f' of {rows:,} rows' if rows else ''} holds no window, which takes {length:,} rows without "
+        f"a gap. {' '.join(notes)} Lower data.window or data.horizon, or change split.val and split.test."
+    )
+
+
+def _origins(series: Series, window: int, forecasts: str, notes: list[str]) -> np.ndarray:
+    last = with_history(series, window)
+    if forecasts == "last":
+        last = np.intersect1d(last, series.starts + series.lengths - 1)
+    if not len(last):
+        where = " at the end of a series" if forecasts == "last" else ""
+        raise ConfigError(f"A forecast needs {window:,} rows without a gap{where}. {' '.join(notes)}")
+    if unused := _without_window(series, last):
+        notes.append(f"No forecast for {len(unused):,} series that lack {window:,} rows in a row: {listed(unused)}.")
+    return last
