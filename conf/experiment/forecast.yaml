@@ -19,7 +19,7 @@ split:
   test: 2880
 
 optimizer:
-  lr: 0.001
+  lr: 0.0003
 
 trainer:
   epochs: 10

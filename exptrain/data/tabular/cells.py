@@ -17,6 +17,7 @@ from exptrain.data.tabular.options import Reading, name_key, tidy
 from exptrain.errors import ConfigError, suggest
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
+_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _MOST_FILE_NOTES = 8
 
 
@@ -61,7 +62,7 @@ class Texts:
         labels = {keys[index]: spellings[index] for index in commonest_last.tolist()}
         self.labels = [labels[key] for key in self.keys]
         self.merged = len({text for text, key in zip(spellings, keys, strict=True) if key is not None}) - len(places)
-        """How many spellings count as another, from which they differ only in case or spacing."""
+        """How many spellings count as another, from which they differ only in case, spacing or a full stop."""
 
     def places_in(self, keys: Sequence[str], *, unknown: int, missing: int) -> np.ndarray:
         places = {key: place for place, key in enumerate(keys)}
@@ -69,7 +70,7 @@ class Texts:
 
 
 def value_key(text: str) -> str:
-    text = tidy(text)
+    text = _FULL_STOP.sub("", tidy(text))
     if whole := _WHOLE_WITH_POINT.fullmatch(text):
         return whole[1]
     # In short codes, such as the genotypes Aa and AA, the case is the meaning.

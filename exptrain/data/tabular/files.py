@@ -73,7 +73,7 @@ def _read_parquet(path: Path) -> Sheet:
         table = file.read(use_threads=False)
     if not len(table):
         raise ConfigError(f"{path} has no rows.")
-    sheet = Sheet(str(path), [], [], np.arange(1, len(table) + 1))
+    sheet = Sheet(str(path), [], [], np.arange(1, len(table) + 1), marks={"."})
     for name, column in zip(table.column_names, table.columns, strict=True):
         try:
             sheet.columns.append(pc.fill_null(column.cast(pa.large_string()), ""))
@@ -123,4 +123,6 @@ def _as_text(value: Any) -> str:
         # A workbook keeps times as fractions of a day, which miss the second by a little.
         value = (value + datetime.timedelta(milliseconds=2)) if value.microsecond >= 998_000 else value
         return value.isoformat(" ", "seconds" if value.microsecond <= 2000 else "milliseconds")
+    if isinstance(value, float) and str(value)[-4:-3] == ".":
+        return f"{value}0"  # Only a cell of text leaves open whether 1.234 has a thousands mark.
     return "" if value is None else str(value)

@@ -12,7 +12,7 @@ from torch import Tensor
 from exptrain.data.tabular.cells import Column, Table, Texts
 from exptrain.data.tabular.numbers import read_numbers
 from exptrain.data.tabular.options import counted
-from exptrain.data.tabular.times import DAY, holds_dates, read_times
+from exptrain.data.tabular.times import DAY, holds_dates, holds_times_of_day, read_times
 from exptrain.errors import ConfigError
 
 Entry = dict[str, Any]
@@ -40,10 +40,10 @@ def parse(column: Column, kind: str | None = None, date_order: str | None = None
     if kind in (None, "number"):
         numbers = read_numbers(column)
         is_numeric = kind == "number" or numbers.are_the_rule()
-        if kind is None and holds_dates(column, numbers.values if is_numeric else None):
-            kind = "date"
-        elif is_numeric:
+        if is_numeric and (kind or not holds_dates(column, numbers.values)):
             return Parsed(column, "number", numbers.checked(), unit=numbers.unit)
+        if is_numeric or holds_dates(column, None) or holds_times_of_day(column):
+            kind = "date"
     if kind == "date":
         times = read_times([column], date_order)
         if times.known.any() and not times.are_dates:
@@ -128,9 +128,9 @@ class Fitter:
         entry: Entry = moments(parsed, self.training) | {"flagged": bool(np.isnan(values).any())}
         if parsed.kind == "date":
             days = values[~np.isnan(values)]
-            cycles = [cycle for cycle, length in _CYCLES.items() if np.ptp(days) >= length and np.ptp(days % length)]
+            cycles = [cycle for cycle, length in _CYCLES.items() if np.ptp(days % length) > 0.8 * length]
             entry |= {"cycles": cycles, "date_order": parsed.date_order}
-            self.tell("Dates, as the time passed and the place in the year, week and day", name)
+            self.tell("Times, as the time passed and the place in the year, week and day", name)
         else:
             entry |= {"unit": parsed.unit} if parsed.unit else {}
             self.tell("Numbers, standardised", f"{name} (in {parsed.unit})" if parsed.unit else name)
@@ -148,7 +148,7 @@ class Fitter:
         size = f"{seen:,}" if len(kept) == seen else f"the commonest {len(kept):,} of {seen:,}; see data.max_categories"
         self.tell("Categories, one input for each", f"{name} ({size})")
         if texts.merged:
-            self.tell("Spellings that differ in case or spacing, merged", f"{name} ({texts.merged:,})")
+            self.tell("Spellings that differ in case, spacing or a full stop, merged", f"{name} ({texts.merged:,})")
         if missing := int((parsed.values < 0).sum()):
             self.tell("Missing texts, as a category of their own", f"{name} ({missing:,})")
         return {"categories": [texts.keys[code] for code in kept], "flagged": bool((codes < 0).any())}

@@ -37,7 +37,7 @@ class Sheet:
     columns: list[pa.ChunkedArray]
     rows: np.ndarray
     separator: str | None = None
-    """None in formats whose numbers are typed, and so have a decimal point."""
+    """None in a workbook or a Parquet file."""
     notes: list[str] = field(default_factory=list)
     marks: set[str] | None = None
     """The decimal marks that its cells prove, once a column has left that open."""
@@ -114,7 +114,7 @@ def _holds_units(body: Sequence[Row], reading: Reading) -> bool:
                 return False
             above.append(first.strip())
     units = [cell for cell in above if name_key(cell) not in absent and _UNIT.fullmatch(cell)]
-    return len(units) > 1 or any(unit[0] in "[(°%" for unit in units)
+    return len(units) > 1 or any(unit[0] in "[(°%$€£" for unit in units)
 
 
 def _fill(sheet: Sheet, rows: Iterator[Row]) -> None:

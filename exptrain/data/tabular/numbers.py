@@ -140,14 +140,12 @@ def _files_with_commas(column: Column, point: np.ndarray, comma: np.ndarray, is_
 
 def _mark_of(sheet: Sheet, column: Column, row: int) -> str:
     """The decimal mark of a file in which `row` holds the like of 1.234 or 1,234."""
-    has_point = "." in column.spellings[int(column.codes[row])].as_py()
-    if has_point and sheet.separator is None:
-        return "."
     if sheet.marks is None:
         sheet.marks = set().union(*(_marks_in(pc.utf8_trim_whitespace(cells[:1000])) for cells in sheet.columns))
     if len(sheet.marks) == 1:
         return next(iter(sheet.marks))
-    if has_point and sheet.separator != ";":
+    has_point = "." in column.spellings[int(column.codes[row])].as_py()
+    if has_point and (sheet.separator == "," or not (sheet.marks or sheet.separator == ";")):
         return "."
     raise column.error(row, "may have a decimal mark or a thousands mark. Set data.decimal=point or comma.")
 

@@ -40,6 +40,7 @@ _FORMS = (
     r"(?P<year>(?:19|20)\d\d)(?P<month>[01]\d)(?:(?P<day>[0-3]\d)"
     r"(?:[t _]?(?P<hour>\d\d):?(?P<minute>\d\d)?:?(?P<second>\d\d)?(?P<zone>z)?)?)?",
 )
+_ORDERS = ("dmy", "mdy", "ymd")
 _UNITS = {"year": "y|yr|yyyy", "month": "mo|mon", "day": "d|dd", "hour": "h|hr|hh", "minute": "min", "second": "s|sec"}
 _CLOCK_UNITS = {"hour": (3600, 24), "minute": (60, 59), "second": (1, 60)}
 _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|datetime|timestamp)(?![a-z])")
@@ -71,9 +72,26 @@ def holds_dates(column: Column, numbers: np.ndarray | None) -> bool:
     """`numbers` are the column's values, if it holds numbers: then its name must say that they are dates."""
     if numbers is not None:
         return bool(_DATE_NAME.search(name_key(column.name))) and (_are_serials(numbers) or _are_packed(column))
-    text = pc.utf8_lower(column.plain().filter(~column.spelled_as_missing(NO_NUMBER))[:200])
-    matches = np.any([flags(pc.match_substring_regex(text, f"^{form}$")) for form in _FORMS[:-1]], axis=0)
-    return bool(len(text) and matches.mean() > 0.6)
+    fields = _fields(_some_spellings(column), _FORMS[:-1])
+    is_date = np.any([_days(_in_order(fields, order))[1] for order in _ORDERS], axis=0) | _days(fields)[1]
+    return bool(len(is_date) and is_date.mean() > 0.6)
+
+
+def holds_times_of_day(column: Column) -> bool:
+    fields = _fields(_some_spellings(column), [_CLOCK])
+    return "minute" in fields and bool(((fields["minute"] >= 0) & _time_of_day(fields)[1]).all())
+
+
+def _some_spellings(column: Column) -> pa.Array:
+    present = column.plain().filter(~column.spelled_as_missing(NO_NUMBER))
+    return pc.utf8_lower(present[:: max(len(present) // 499, 1)])
+
+
+def _in_order(fields: dict[str, np.ndarray], order: str) -> dict[str, np.ndarray]:
+    """The three numbers of cells like 01/02/2020, named as `order` says."""
+    absent = np.full_like(fields["year"], -1)
+    numbers = dict(zip(order, (fields.get("first", absent), fields.get("next", absent), fields["year"]), strict=True))
+    return {"year": numbers["y"], "month": numbers["m"], "day": numbers["d"]}
 
 
 def read_times(columns: Sequence[Column], usual_order: str | None = None) -> Times:
@@ -124,7 +142,7 @@ def _one_column(column: Column, usual_order: str | None) -> Times:
     if not holds_dates(column, None) and not _are_packed(column):
         numbers = read_numbers(column)
         if not numbers.are_the_rule():
-            return _clock(column, "hour") if ":" in column.spellings[0].as_py() else _dates(column, usual_order)
+            return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual_order)
         _refuse(column, numbers.bad, "is not a number, as the other times are. Mend it, or add it to data.missing.")
         known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
         if holds_dates(column, numbers.values):
@@ -151,12 +169,8 @@ def _settle_order(
 ) -> str | None:
     """Fills in `days` and `is_date` for cells like 01/02/2020, file by file, and returns the order if it is one."""
     table, told = column.table, column.table.reading.date_order
-    first, middle, last = fields["first"], fields["next"], fields["year"]
-    meanings = {"dmy": (last, middle, first), "mdy": (last, first, middle), "ymd": (first, middle, last)}
-    readings = {
-        order: _days(dict(zip(("year", "month", "day"), meanings[order], strict=True)))
-        for order in ([told] if told else ["dmy", "mdy"])
-    }
+    first, middle = fields["first"], fields["next"]
+    readings = {order: _days(_in_order(fields, order)) for order in ([told] if told else _ORDERS[:2])}
     rows = np.flatnonzero((first >= 0)[column.codes])
     files = np.split(rows, np.flatnonzero(np.diff(table.file_of_row[rows])) + 1)
 
