@@ -9,6 +9,9 @@ defaults:
   - scheduler: none
   - strategy: single
   - experiment: null
+  - override hydra/launcher: cores
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 seed: 0
 
@@ -54,6 +57,17 @@ tracking:
   run_name: null
   wait: 60
 
+search:
+  trials: null
+  space: null
+  seed: 0
+  prune: true
+  startup_trials: 5
+  warmup_epochs: 1
+
 hydra:
+  output_subdir: null
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-sweep
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}

@@ -17,7 +17,9 @@ HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
 
   exptrain [KEY=VALUE ...]                  train one run
-  exptrain resume DIR [KEY=VALUE ...]       continue a run
+  exptrain -m KEY=A,B ...                   run a sweep
+  exptrain resume DIR [KEY=VALUE ...]       continue a run or a sweep
+  exptrain compare DIR ... [--json]         rank runs, or the runs of a sweep
   exptrain evaluate DIR [KEY=VALUE ...]     print the best model's test metrics
   exptrain predict DIR INPUT --output FILE  apply the best model to new data
   exptrain sync DIR                         deliver what MLflow has not received
@@ -28,6 +30,7 @@ Examples
   exptrain +strategy=ddp_cpu data=fashion_mnist model=cnn trainer.epochs=3
   exptrain +strategy=ddp_cpu model=custom model._target_=mine.Net \\
       data=custom data.train._target_=mine.Signals
+  exptrain -m +strategy=single,ddp_cpu optimizer.lr=0.01,0.05 seed=0,1,2
 
 Groups
 {groups}
@@ -71,6 +74,7 @@ def train(parser: Parser, words: list[str]) -> int | None:
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--run", "-r", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--resolve", action="store_true")
@@ -89,17 +93,28 @@ def train(parser: Parser, words: list[str]) -> int | None:
         from exptrain.config.show import show
 
         show(options)
+    elif options.multirun:
+        from exptrain.sweep.start import start_sweep
+
+        start_sweep(options.overrides, options.config_dir)
     else:
         api.train(*options.overrides, config_dir=options.config_dir)
     return None
 
 
 def resume(parser: Parser, words: list[str]) -> None:
-    parser.description = "Continues a run, in its own folder and its own MLflow run."
+    parser.description = "Continues a run or a sweep, in its own folder and its own MLflow run."
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as strategy.workers=8")
     options = parser.parse_args(words)
-    api.resume(options.folder, *options.overrides)
+    from exptrain.folder import SweepFolder
+
+    if SweepFolder(options.folder).is_taken:
+        from exptrain.sweep.start import resume_sweep
+
+        resume_sweep(options.folder, options.overrides)
+    else:
+        api.resume(options.folder, *options.overrides)
 
 
 def sync(parser: Parser, words: list[str]) -> None:
@@ -107,11 +122,21 @@ def sync(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folders", metavar="DIR", nargs="+")
     parser.add_argument("--uri", help="the store; default: the run's own")
     options = parser.parse_args(words)
-    from exptrain.folder import RunFolder
-    from exptrain.tracking.sync import sync_run
+    from exptrain.tracking.sync import sync
 
-    for folder in [RunFolder.open(path) for path in options.folders]:
-        print(f"{folder.path}: {sync_run(folder, options.uri)}")
+    for path in options.folders:
+        print(f"{path}: {sync(path, options.uri)}")
+
+
+def compare(parser: Parser, words: list[str]) -> None:
+    parser.description = "Ranks runs by their monitored validation metric."
+    parser.add_argument("folders", metavar="DIR", nargs="+", help="runs, sweeps, or folders that hold runs")
+    parser.add_argument("--json", action="store_true", help="print each run's dir and summary, best first")
+    parser.add_argument("--output", "-o", metavar="DIR", type=Path, help="where comparison.csv and .png go")
+    options = parser.parse_intermixed_args(words)
+    from exptrain.sweep.report import compare_folders
+
+    compare_folders(options.folders, as_list=options.json, output=options.output)
 
 
 def evaluate(parser: Parser, words: list[str]) -> None:
@@ -156,6 +181,7 @@ def ui(parser: Parser, words: list[str]) -> None:
 COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {
     "resume": resume,
     "sync": sync,
+    "compare": compare,
     "evaluate": evaluate,
     "predict": predict,
     "ui": ui,

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves the old content or the new, never a part."""
+"""Writing files: whole or not at all, and in forms that other programs read as meant."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """A crash leaves the old content or the new, never a part."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -22,6 +23,17 @@ def write_atomically(path: Path, content: bytes) -> None:
 def as_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NaN and the infinities become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str) or len(value) < 2 or not value.lstrip(" ").startswith(tuple("=+-@\t\r")):
+        return value
+    try:
+        float(value)
+    except ValueError:
+        return f"'{value}"
+    return value
 
 
 def _finite(value: Any) -> Any:

@@ -10,15 +10,6 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WORDS_PER_CACHE_LINE = 16
 
 
-_our_pid = os.getpid()
-
-
-def claim_process() -> None:
-    """Marks this process as one of ours. Those that the user's code forks inherit our handlers, but are not."""
-    global _our_pid
-    _our_pid = os.getpid()
-
-
 def _shared_words(count: int) -> memoryview:
     return memoryview(mmap.mmap(-1, 8 * count)).cast("q")
 
@@ -28,22 +19,19 @@ class StopFlag:
 
     def __init__(self) -> None:
         self._word = _shared_words(1)
-        claim_process()
 
     @property
     def signal(self) -> int:
         return self._word[0]
 
     def raise_for(self, signal_number: int, _frame: FrameType | None = None) -> None:
-        if os.getpid() == _our_pid:
-            self._word[0] = self._word[0] or signal_number
-        elif signal_number == signal.SIGTERM:  # As a multiprocessing.Pool ends its workers.
-            signal.signal(signal_number, signal.SIG_DFL)
-            signal.raise_signal(signal_number)
+        self._word[0] = self._word[0] or signal_number
 
     def catch_signals(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, self.raise_for)
+        # A multiprocessing.Pool in the user's code ends its workers with SIGTERM, which is not meant for the run.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 class Pulse:

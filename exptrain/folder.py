@@ -1,4 +1,4 @@
-"""A run's folder: the truth about the run, of which MLflow holds a copy."""
+"""The folder of a run or a sweep: the truth about it, of which MLflow holds a copy."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import yaml
 from omegaconf import OmegaConf
@@ -26,19 +26,23 @@ Summary = dict[str, Any]
 
 _OURS = (
     *("summary.json", "config.yaml", "metrics.jsonl", "best.pt", "last.pt", "checkpoints", "curves.png"),
-    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json"),
+    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json", "sweep.json"),
 )
 
 
-class RunFolder:
+class Folder:
+    """What the folders of runs and of sweeps have in common."""
+
+    kind: ClassVar[str]
+    summary_name: ClassVar[str]
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.logs = self.path / "logs"
-        self.metrics_file = self.path / "metrics.jsonl"
         self._made: list[Path] = []
 
     @classmethod
-    def create(cls, path: Path, *, renumber: bool) -> "RunFolder":
+    def create(cls, path: Path, *, renumber: bool) -> Self:
         """With `renumber`, a name that is taken gets a number, as when two runs start in the same second."""
         for number in itertools.count(1):
             folder = cls(path if number == 1 else path.with_name(f"{path.name}-{number}"))
@@ -48,31 +52,24 @@ class RunFolder:
                 break
             except OSError as error:
                 if not (renumber and folder.path.is_dir()):
-                    raise ConfigError(f"hydra.run.dir: cannot make the folder {path}: {error.strerror}.") from None
+                    raise ConfigError(
+                        f"hydra.{cls.kind}.dir: cannot make the folder {path}: {error.strerror}."
+                    ) from None
         return folder
 
     @classmethod
-    def open(cls, path: str | Path) -> "RunFolder":
+    def open(cls, path: str | Path) -> Self:
         folder = cls(path)
-        if not (folder.path / "summary.json").is_file():
-            raise ConfigError(f"{path} is not a run's folder: it has no summary.json.")
+        if not folder.is_taken:
+            raise ConfigError(f"{path} is not a {cls.kind}'s folder: it has no {cls.summary_name}.")
         if (found := folder.summary().get("format")) != FORMAT:
             raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
         folder.mark_if_dead()
         return folder
 
     @property
-    def holds_run(self) -> bool:
-        return (self.path / "summary.json").exists()
-
-    def refuse_if_used(self) -> None:
-        if self.holds_run:
-            resume = shlex.join(["exptrain", "resume", str(self.path)])
-            raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir, or go on with: {resume}")
-        # A lock without a summary is from a run that was killed as it began, and so is the config beside it.
-        left_by_us = ("config.yaml",) if (self.path / ".lock").exists() else ()
-        if taken := [name for name in _OURS if name not in left_by_us and (self.path / name).exists()]:
-            raise ConfigError(f"A run would overwrite {self.path / taken[0]}. Choose another hydra.run.dir.")
+    def is_taken(self) -> bool:
+        return (self.path / self.summary_name).exists()
 
     def locked(self) -> contextlib.AbstractContextManager[bool]:
         return held_lock(self.path, _LOCK_PATIENCE_SECONDS)
@@ -82,7 +79,45 @@ class RunFolder:
         if self.summary()["status"] == "running":
             with contextlib.suppress(ConfigError, OSError), held_lock(self.path, 0.3) as has_locks:
                 if has_locks and (summary := self.summary())["status"] == "running":
-                    self.write("summary.json", summary | {"status": "interrupted"})
+                    self.write(self.summary_name, summary | {"status": "interrupted"})
+
+    def summary(self) -> Summary:
+        return self.read(self.summary_name)  # type: ignore[no-any-return]
+
+    def home(self) -> Path:
+        """Where the config's modules and relative paths are: where the run was started, or else here."""
+        started_in = Path(self.summary()["directory"])
+        return started_in if started_in.is_dir() else Path.cwd()
+
+    def read(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read {self.path / name}: {error}") from None
+
+    def write(self, name: str, value: Any) -> None:
+        self.write_file(name, f"{as_json(value, indent=2)}\n".encode())
+
+    def write_file(self, name: str, content: bytes) -> None:
+        (self.path / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.path / name, content)
+
+
+class RunFolder(Folder):
+    kind, summary_name = "run", "summary.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def refuse_if_used(self) -> None:
+        if self.is_taken:
+            resume = shlex.join(["exptrain", "resume", str(self.path)])
+            raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir, or go on with: {resume}")
+        # A lock without a summary is from a run that was killed as it began, and so is the config beside it.
+        left_by_us = ("config.yaml",) if (self.path / ".lock").exists() else ()
+        if taken := [name for name in _OURS if name not in left_by_us and (self.path / name).exists()]:
+            raise ConfigError(f"A run would overwrite {self.path / taken[0]}. Choose another hydra.run.dir.")
 
     def tidy(self) -> None:
         """Removes what a crash left half written."""
@@ -106,35 +141,14 @@ class RunFolder:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
-    def summary(self) -> Summary:
-        return self.read("summary.json")  # type: ignore[no-any-return]
-
-    def home(self) -> Path:
-        """Where the config's modules and relative paths are: where the run was started, or else here."""
-        started_in = Path(self.summary()["directory"])
-        return started_in if started_in.is_dir() else Path.cwd()
-
     def config(self) -> dict[str, Any]:
         try:
             return dict(OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml")))  # type: ignore[arg-type]
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise ConfigError(f"Cannot read {self.path / 'config.yaml'}: {error}") from None
 
-    def read(self, name: str) -> Any:
-        try:
-            return json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"Cannot read {self.path / name}: {error}") from None
-
-    def write(self, name: str, value: Any) -> None:
-        write_atomically(self.path / name, f"{as_json(value, indent=2)}\n".encode())
-
     def write_config(self, config: dict[str, Any]) -> None:
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(config).encode())
-
-    def write_file(self, name: str, content: bytes) -> None:
-        (self.path / name).parent.mkdir(exist_ok=True)
-        write_atomically(self.path / name, content)
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
@@ -165,6 +179,30 @@ class RunFolder:
             path.unlink()
 
 
+class SweepFolder(Folder):
+    """Beside the runs' folders it holds a plan for each run, written before the run starts."""
+
+    kind, summary_name = "sweep", "sweep.json"
+
+    def plans(self) -> Iterator[dict[str, Any]]:
+        return (self.read(f"plans/{path.name}") for path in sorted(self.path.glob("plans/*.json")))
+
+    def plan(self, number: int) -> dict[str, Any]:
+        return self.read(f"plans/{number:05}.json")  # type: ignore[no-any-return]
+
+    def write_plan(self, plan: dict[str, Any]) -> None:
+        self.write(f"plans/{plan['number']:05}.json", plan)
+
+    def runs(self) -> list[RunFolder]:
+        """Those that have started."""
+        folders = (RunFolder(self.path / plan["dir"]) for plan in self.plans())
+        return [RunFolder.open(folder.path) for folder in folders if folder.is_taken]
+
+
+def open_any(path: str | Path) -> RunFolder | SweepFolder:
+    return SweepFolder.open(path) if SweepFolder(path).is_taken else RunFolder.open(path)
+
+
 @contextlib.contextmanager
 def held_lock(folder: Path, patience: float) -> Iterator[bool]:
     """The sign of life: the system frees it when the last process of its holder has ended.
@@ -185,7 +223,7 @@ def held_lock(folder: Path, patience: float) -> Iterator[bool]:
                 if error.errno not in (errno.EAGAIN, errno.EACCES):
                     has_locks = False
                 elif time.monotonic() >= deadline:
-                    raise ConfigError(f"The run in {folder} is still alive. Stop it first.") from None
+                    raise ConfigError(f"What runs in {folder} is still alive. Stop it first.") from None
                 else:
                     time.sleep(0.05)
         yield has_locks

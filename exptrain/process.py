@@ -24,7 +24,6 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from exptrain.failure import ChildFailed, Failure
-from exptrain.flags import claim_process
 
 T = TypeVar("T")
 
@@ -58,9 +57,10 @@ class Child:
         self.name = name
         self.exit_code: int | None = None
         ours, theirs = Pipe()
-        parent = os.getpid()
+        parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
         self.pid = _fork()
         if self.pid == 0:
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
             ours.close()
             _live(name if sign_errors else "", work, theirs, parent)
         theirs.close()
@@ -187,7 +187,6 @@ def _fork() -> int:
 def _live(signature: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
     channel = Channel(connection)
     try:
-        claim_process()
         _die_with(parent)
         gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
         os.register_at_fork(after_in_child=connection.close)  # Or our death would not close the link.

@@ -31,6 +31,11 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
             raise ConfigError(f"trainer.epochs can only grow when resuming, and this run has {was}.")
 
 
+def has_more_to_do(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    """Whether a run that had finished could now go further."""
+    return any(before["trainer"][key] != after["trainer"][key] for key in ("epochs", "patience"))
+
+
 def _was_withheld(value: Any) -> bool:
     return HIDDEN in str(value) or "${oc.env:" in str(value)
 

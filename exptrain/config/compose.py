@@ -18,14 +18,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from exptrain.config.groups import GROUPS, PACKAGED
+from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults
 from exptrain.config.resolved import Config, resolve
 from exptrain.errors import ConfigError, suggest
-
-PRIMARY = "exptrain"
-"""Not `config`, so that a config.yaml of the user's own project does not replace it."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +46,20 @@ class Composer:
         JobRuntime().set("name", "exptrain")
         self.loader = ConfigLoaderImpl(search_path)
 
-    def compose(self, words: Sequence[str], given: Sequence[str] = ()) -> Composed:
-        """`given` names the groups whose object comes from Python."""
+    def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
+        """`given` names the groups whose object comes from Python.
+
+        With its `number` in a sweep, a run's folder is relative to the sweep's.
+        """
         overrides = [Override.parse(word) for word in words]
         with explained():
             whole = self.load(overrides)
+            if number is None and whole.search.trials is not None:
+                raise ConfigError("search.trials describes a sweep. Add -m to the command.")
+            whole.hydra.job.num = whole.hydra.job.id = number or 0
+            whole.hydra.job.override_dirname = whole.hydra.job.override_dirname.replace("++", "")
             with _hydra_resolver(whole):
-                run_dir = Path(str(whole.hydra.run.dir)).expanduser()
+                run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
                 raw = self._job_config(whole, overrides, given)
                 config = resolve(raw)
         check_arguments(config.settings)
@@ -97,7 +101,7 @@ class Composer:
 
 def _without_hydra(whole: DictConfig) -> dict[str, Any]:
     raw: dict[str, Any] = OmegaConf.to_container(whole)  # type: ignore[assignment]
-    del raw["hydra"]
+    del raw["hydra"], raw["search"]
     return raw
 
 
@@ -128,6 +132,8 @@ def explained() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         text = str(error).replace("++", "")
         if swept := re.match(r"Ambiguous value for argument '(.*)'", text):
-            raise ConfigError(f"{swept[1]} has several values. Write a list as [a,b].") from None
+            raise ConfigError(f"{swept[1]} has several values. Add -m for a sweep, or write a list as [a,b].") from None
+        if swept := re.match(r"Sweep parameters '(.*)' requires", text):
+            raise ConfigError(f"{swept[1]} describes a sweep. Add -m to the command.") from None
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise ConfigError(" ".join(f"{text}{cause}".split("full_key")[0].split())) from None

@@ -9,6 +9,7 @@ from exptrain.errors import ConfigError
 # Values made only of these need no quotes in Hydra's grammar.
 _PLAIN = re.compile(r"[\w/\-+.$%*@?|: \t]*", re.ASCII)
 _SWEEP_FUNCTION = re.compile(r"(range|choice|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)")
+_LOG_RANGE = re.compile(r"log\(([-+.\de ]+,[-+.\de ]+)\)")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Override:
             raise ConfigError(f"{word!r} is not an override. Write KEY=VALUE, such as trainer.epochs=3.")
         return cls(key.lstrip("+"), value)
 
+    def __str__(self) -> str:
+        return f"~{self.key}" if self.value is None else f"{self.key}={self.value}"
+
     @property
     def picks_option(self) -> bool:
         return self.key in GROUPS or "/" in self.key
@@ -36,6 +40,10 @@ class Override:
             return f"~{self.key}"
         if self.picks_option:
             return f"{self.key}={self.value}"
+        if self.key.startswith("search.space.") and not self.value.startswith(("'", '"')):
+            return f"++{self.key}='{self.value}'"  # It is read as a sweep later.
+        if bounds := _LOG_RANGE.fullmatch(self.value):
+            return f"++{self.key}=tag(log,interval({bounds[1]}))"
         return f"++{self.key}={_quoted(self.value)}"
 
 

@@ -6,18 +6,31 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from exptrain.config.groups import PACKAGED, packaged_options
+from exptrain.config.groups import PACKAGED, PRIMARY, packaged_options
+from exptrain.config.resolved import flatten
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError, suggest
 
 
 @functools.cache
-def option_defaults(group: str, option: str | None) -> dict[str, Any]:
-    path = PACKAGED / group / f"{option}.yaml"
+def _file(name: str) -> dict[str, Any]:
+    """What a packaged file sets, from the config's root."""
+    path = PACKAGED / f"{name}.yaml"
     if not path.is_file():
         return {}
     values: dict[str, Any] = OmegaConf.to_container(OmegaConf.load(path))  # type: ignore[assignment]
-    return values[group] if path.read_text().startswith("# @package _global_") else values
+    group = name.rpartition("/")[0]
+    return {group: values} if group and not path.read_text().startswith("# @package _global_") else values
+
+
+def option_defaults(group: str, option: str | None) -> dict[str, Any]:
+    return _file(f"{group}/{option}").get(group, {})  # type: ignore[no-any-return]
+
+
+def implied_by(choices: dict[str, str]) -> dict[str, Any]:
+    """The values, by dotted key, that these options give when nothing else is set."""
+    names = [PRIMARY, *(f"{group}/{option}" for group, option in choices.items())]
+    return {key: value for name in names for key, value in flatten(_file(name))}
 
 
 def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, typed: Collection[str]) -> None:

@@ -6,7 +6,8 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import OmegaConf
 
-from exptrain.config.compose import PRIMARY, Composer, explained
+from exptrain.config.compose import Composer, explained
+from exptrain.config.groups import PRIMARY
 from exptrain.config.overrides import Override
 from exptrain.errors import ConfigError, suggest
 

@@ -18,6 +18,8 @@ from exptrain.config.settings import Spec, explain_value
 from exptrain.errors import ConfigError, ExptrainError, suggest
 from exptrain.failure import ChildFailed, describe
 
+FROM_DATA = "from_data"
+
 
 def build(spec: Spec, key: str, **offered: Any) -> Any:
     """Calls the target with the spec's arguments, and with those of `offered` that it asks for by name."""
@@ -52,6 +54,20 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
     return functools.partial(target, *_built(spec.get("_args_", []), f"{key}._args_"), **arguments)
 
 
+def check(spec: Any, key: str) -> None:
+    """Finds what `bind` would refuse, but builds nothing."""
+    if isinstance(spec, list):
+        for index, item in enumerate(spec):
+            check(item, f"{key}.{index}")
+    if not isinstance(spec, dict):
+        return
+    later = [name for name, value in spec.items() if "_target_" in str(value) or value == FROM_DATA]
+    for name in later:
+        check(spec[name], f"{key}.{name}")
+    if spec.get("_target_") is not None:
+        bind({name: value for name, value in spec.items() if name not in later}, key)
+
+
 def locate(path: str, key: str) -> Callable[..., Any]:
     """The class or function at a dotted path. Modules in the working directory count."""
     if str(Path.cwd()) not in sys.path:
@@ -78,14 +94,15 @@ def locate(path: str, key: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def blamed_on(what: str) -> Iterator[None]:
+def blamed_on(what: str, *, quiet: bool = False) -> Iterator[None]:
     """Turns what the user's code raises before training into a config error about `what`."""
     try:
         yield
     except (ExptrainError, ChildFailed):
         raise
     except Exception as error:
-        traceback.print_exc()
+        if not quiet:
+            traceback.print_exc()
         raise ConfigError(f"{what} failed with {describe(error)}") from error
 
 

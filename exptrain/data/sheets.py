@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exptrain.errors import ConfigError
-from exptrain.files import write_atomically
+from exptrain.files import as_text, write_atomically
 
 if TYPE_CHECKING:
     import numpy as np
@@ -33,17 +33,6 @@ def write_table(table: "pd.DataFrame", output: Path) -> int:
         safe.rename(columns=as_text).to_csv(content, sep="\t" if suffix == ".tsv" else ",", index=False)
     write_atomically(output, content.getvalue())
     return len(table)
-
-
-def as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    if not isinstance(value, str) or len(value) < 2 or not value.lstrip(" ").startswith(tuple("=+-@\t\r")):
-        return value
-    try:
-        float(value)
-    except ValueError:
-        return f"'{value}"
-    return value
 
 
 def answer_columns(answers: "np.ndarray", task: str, classes: Sequence[Any] | None, name: str) -> dict[str, Any]:

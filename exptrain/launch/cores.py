@@ -6,10 +6,12 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 _CGROUPS = Path("/sys/fs/cgroup")
+_limit: ContextVar[float] = ContextVar("limit", default=math.inf)
 
 
 def allowed_cores() -> list[int]:
@@ -35,10 +37,17 @@ def in_best_order(cores: set[int], topology: Path = _TOPOLOGY) -> list[int]:
     return [core for *_, core in sorted(places)]
 
 
+def limit_cores(count: int) -> None:
+    """For this process and those that it forks."""
+    _limit.set(count)
+
+
 def granted_cores() -> int:
     """How many cores' worth of time we get, after affinity, a container's quota and Slurm."""
     slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
-    return max(int(min(len(allowed_cores()), cpu_quota(), int(slurm) if slurm.isdigit() else math.inf)), 1)
+    return max(
+        int(min(len(allowed_cores()), cpu_quota(), _limit.get(), int(slurm) if slurm.isdigit() else math.inf)), 1
+    )
 
 
 def cpu_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -146,7 +146,7 @@ class Runner:
         self._has_begun = True
         self._record.begin(self._config, plan, self._uri and without_login(self._uri))
         self._terminal.prepared(plan)
-        self._tracker.begin()
+        self._tracker.watch(self._folder)
 
     def _conclude(self, error: ExptrainError | None) -> ExptrainError | None:
         status = "finished" if error is None else "interrupted" if isinstance(error, Interrupted) else "failed"
@@ -163,6 +163,7 @@ class Runner:
 
     def _hand_over(self, *, hurry: bool) -> None:
         seconds = self._config.settings.tracking.wait
+        self._tracker.watch(self._folder, is_over=True)
         whereabouts = self._tracker.finish(seconds, hurry=hurry, give_up=lambda: self._signals.insisted)
         self._terminal.files(self._folder.path, whereabouts)
         self._record.note_run_id(self._tracker.run_id())

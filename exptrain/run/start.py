@@ -1,20 +1,21 @@
 """The two ways into a run: a new folder, or one that holds it already."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from exptrain.config.amend import amend
-from exptrain.config.changes import refuse_changes
+from exptrain.config.changes import has_more_to_do, refuse_changes
 from exptrain.config.resolved import Config, flatten
 from exptrain.config.secrets import HIDDEN, without_login
-from exptrain.errors import ConfigError
+from exptrain.errors import ConfigError, ExptrainError, TrainingError
 from exptrain.folder import RunFolder, Summary
 from exptrain.run.record import first_summary
 from exptrain.run.runner import Runner
 from exptrain.run.signals import Signals
-from exptrain.tracking.address import returning_uri, tracking_uri
+from exptrain.tracking.address import tracking_uri, uri_on_return
 
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
@@ -23,7 +24,7 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
     """Trains into a new folder. A run that is refused leaves nothing behind."""
     uri = tracking_uri(config.settings.tracking)
     folder = RunFolder.create(path, renumber=renumber)
-    if folder.holds_run and any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS):
+    if folder.is_taken and any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS):
         return _resume(RunFolder.open(path), config, uri, given, quiet)
     folder.refuse_if_used()
     with Signals() as signals, folder.locked():
@@ -37,6 +38,21 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
             raise
 
 
+def run_in_sweep(config: Config, path: Path, uri: str | None, membership: dict[str, Any]) -> None:
+    """Starts or continues one of a sweep's runs. The sweep does the tracking, and reads the end from the folder."""
+    folder = RunFolder.create(path, renumber=False)
+    with Signals() as signals, folder.locked(), contextlib.suppress(ExptrainError):
+        if not folder.is_taken:
+            folder.write_config(config.stored)
+            folder.write("summary.json", first_summary(config, uri) | {"sweep": membership})
+        try:
+            Runner(config, folder, None, {}, signals, quiet=True).run()
+        except ConfigError as error:
+            folder.write("summary.json", folder.summary() | {"status": "failed", "error": str(error)})
+        except TrainingError as error:
+            (folder.logs / "failure.log").write_text(f"{error.details}{error}\n")
+
+
 def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, Any], quiet: bool) -> Summary:
     folder = RunFolder.open(path)
     config = amend(folder.config(), overrides)
@@ -48,11 +64,7 @@ def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, A
     for key, value in flatten(config.settings.model_dump(exclude={"tracking"})):
         if f"://{HIDDEN}@" in str(value) or f"={HIDDEN}" in str(value):
             raise ConfigError(f"The login in {key} was not stored. Add {key}=… to the command again.")
-    tracking, uri = config.settings.tracking, None
-    if tracking.enabled:
-        is_current = any(word.lstrip("+").startswith("tracking.uri=") for word in overrides)
-        is_current = is_current or "${" in str(config.stored["tracking"]["uri"])
-        uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], tracking.uri if is_current else None)
+    uri = uri_on_return(config, folder.summary()["mlflow"]["tracking_uri"], overrides)
     return _resume(folder, config, uri, given, quiet)
 
 
@@ -61,7 +73,6 @@ def _resume(folder: RunFolder, config: Config, uri: str | None, given: dict[str,
         before = folder.config()
         refuse_changes(before, config.stored)
         runner = Runner(config, folder, uri, given, signals, quiet=quiet)
-        has_more = any(before["trainer"][key] != config.stored["trainer"][key] for key in ("epochs", "patience"))
-        if folder.summary()["status"] == "finished" and not has_more:
+        if folder.summary()["status"] == "finished" and not has_more_to_do(before, config.stored):
             return runner.recall()
         return runner.run()

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from exptrain.config.resolved import Config
 from exptrain.config.secrets import HIDDEN, usable_without_login, without_login
 from exptrain.config.settings import Tracking
 from exptrain.errors import ConfigError
@@ -15,6 +17,14 @@ _SQLITE = "sqlite:///"
 
 def tracking_uri(settings: Tracking) -> str | None:
     return resolve_uri(settings.uri) if settings.enabled else None
+
+
+def uri_on_return(config: Config, recorded: str | None, overrides: Sequence[str]) -> str | None:
+    """The config's own URI counts only if it was typed just now, or comes from the environment."""
+    tracking = config.settings.tracking
+    is_typed = any(word.lstrip("+").startswith("tracking.uri=") for word in overrides)
+    is_current = is_typed or "${" in str(config.stored["tracking"]["uri"])
+    return returning_uri(recorded, tracking.uri if is_current else None) if tracking.enabled else None
 
 
 def returning_uri(recorded: str | None, given: str | None) -> str:

@@ -12,7 +12,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import without_login
-from exptrain.folder import FORMAT, RunFolder, Summary
+from exptrain.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.tracking.store import experiment_id
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -24,19 +24,27 @@ class Courier:
     def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
         self._folder, self._client, self._uri = folder, client, uri
         config, summary = folder.config(), folder.summary()
-        self.experiment_id = experiment_id(client, uri, str(config["tracking"]["experiment"]))
-        self.run_id = self._find_run(summary) or self._create_run(config, summary)
+        experiment = experiment_id(client, uri, str(config["tracking"]["experiment"]))
+        choices, sweep, tags = config["choices"], summary.get("sweep"), {}
+        name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
+        if sweep:
+            name = sweep["run_name"]
+            tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
+        self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
         self._describe(config)
         receipt = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
         self._offset: int = receipt["delivered_bytes"] if receipt.get("run_id") == self.run_id else 0
         self._status: str | None = None
+        self._delivered: Summary | None = None
         self._write_receipt()
 
     def deliver(self) -> None:
         summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
         self._deliver_metrics(summary["started"])
-        if summary["status"] == self._status:
+        if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._delivered:
             return
+        if summary.get("pruned"):
+            self._log(tags={"pruned": "true"})
         if summary["error"]:
             self._log(tags={"error": summary["error"]})
         elif "error" in self._client.get_run(self.run_id).data.tags:
@@ -47,23 +55,8 @@ class Courier:
             self._deliver_artifacts(summary)
             ended = round(1000 * (summary["started"] + summary["seconds"]))
             self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
-        self._status = summary["status"]
+        self._status, self._delivered = summary["status"], summary | {"mlflow": None}
         self._write_receipt()
-
-    def _find_run(self, summary: Summary) -> str | None:
-        """By a tag, since the answer that carried a new run's id may have been lost."""
-        query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
-        found = self._client.search_runs([self.experiment_id], query, ViewType.ALL, max_results=1)
-        if found and found[0].info.lifecycle_stage == "deleted":
-            self._client.restore_run(found[0].info.run_id)
-        return found[0].info.run_id if found else None
-
-    def _create_run(self, config: dict[str, Any], summary: Summary) -> str:
-        choices = config["choices"]
-        name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
-        tags = {"exptrain.id": summary["id"], "mlflow.source.name": "exptrain", "mlflow.source.type": "LOCAL"}
-        run = self._client.create_run(self.experiment_id, round(1000 * summary["started"]), tags, str(name)[:250])
-        return str(run.info.run_id)
 
     def _describe(self, config: dict[str, Any]) -> None:
         summary = self._folder.summary()
@@ -118,6 +111,43 @@ class Courier:
     def _write_receipt(self) -> None:
         receipt = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
         self._folder.write("tracking.json", receipt | {"delivered_bytes": self._offset, "status": self._status})
+
+
+class SweepCourier:
+    """A sweep is a parent run, which holds the comparison and names the best run."""
+
+    def __init__(self, folder: SweepFolder, client: MlflowClient, uri: str) -> None:
+        self._folder, self._client, self._status = folder, client, None
+        summary = folder.summary()
+        tags = {"exptrain.folder": str(folder.path), "command": _text(" ".join(summary["command"]))}
+        experiment = experiment_id(client, uri, summary["experiment"])
+        self.run_id = find_or_create_run(client, experiment, summary, summary["name"], tags)
+
+    def deliver(self) -> None:
+        summary = self._folder.summary()
+        if summary["status"] == self._status:
+            return
+        if summary["status"] == "running":
+            self._client.update_run(self.run_id, "RUNNING")
+        else:
+            for path in self._folder.path.glob("comparison.*"):
+                self._client.log_artifact(self.run_id, str(path))
+            if summary["best"]:
+                self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
+            ended = round(1000 * (summary["started"] + summary["seconds"]))
+            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
+        self._status = summary["status"]
+
+
+def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, name: str, tags: dict[str, str]) -> str:
+    """Looks by a tag first, since the answer that carried a new run's id may have been lost."""
+    query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
+    for run in client.search_runs([experiment], query, ViewType.ALL, max_results=1):
+        if run.info.lifecycle_stage == "deleted":
+            client.restore_run(run.info.run_id)
+        return str(run.info.run_id)
+    tags = tags | {"exptrain.id": summary["id"], "mlflow.source.name": "exptrain", "mlflow.source.type": "LOCAL"}
+    return str(client.create_run(experiment, round(1000 * summary["started"]), tags, name[:250]).info.run_id)
 
 
 def _key(name: str) -> str:

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import queue
 import shlex
+import threading
 import time
-import traceback
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.failure import Failure
 from exptrain.flags import StopFlag
-from exptrain.folder import RunFolder
+from exptrain.folder import Folder
 from exptrain.process import Channel, Child, Done, redirect_output
 from exptrain.tracking.address import resolve_uri, sqlite_path
 
@@ -23,11 +24,12 @@ _START_UP_SECONDS = 20
 
 
 class Tracker:
-    def __init__(self, folder: RunFolder, uri: str | None, stop: StopFlag, redact: Redactor) -> None:
+    """One for a run, or one for a whole sweep, so that an SQLite store has a single writer."""
+
+    def __init__(self, folder: Folder, uri: str | None, stop: StopFlag, redact: Redactor) -> None:
         self._folder, self._uri, self._stop, self._redact = folder, uri, stop, redact
         self._child = Child("tracking", self._work, sign_errors=False) if uri else None
         self._started_at = time.monotonic()
-        self._has_begun = False
         self._run_id: str | None = None
         self._outcome: Done | Failure | None = None
 
@@ -41,11 +43,10 @@ class Tracker:
         if self._child:
             self._child.kill()
 
-    def begin(self) -> None:
-        """The run passed its checks and may appear in MLflow."""
-        if self._child and not self._has_begun:
-            self._has_begun = True
-            self._child.send("begin")
+    def watch(self, folder: Folder, *, is_over: bool = False) -> None:
+        """From now on the folder is delivered every few seconds, or, when it `is_over`, one last time."""
+        if self._child:
+            self._child.send((folder, is_over))
 
     def run_id(self) -> str | None:
         self._listen(0)
@@ -83,32 +84,37 @@ class Tracker:
         from exptrain.tracking.store import import_mlflow, open_store
 
         import_mlflow()
-        from exptrain.tracking.courier import Courier
+        from exptrain.tracking.dispatch import Dispatch
 
-        courier, last_complaint = None, ""
         if sqlite_path(self._uri):
             # Making a store and the first query take seconds of a core, which is free until the workers start.
             with contextlib.suppress(Exception):
                 open_store(self._uri).search_runs(["0"], max_results=1)
-        tries_left = _LAST_TRIES if runner.receive() == "finish" else None
-        while True:
-            try:
-                if courier is None:
-                    courier = Courier(self._folder, open_store(self._uri), self._uri)
-                    runner.send(courier.run_id)
-                courier.deliver()
-                if tries_left is not None:
-                    return
-            except Exception as error:
-                if type(error).__name__ != last_complaint:
-                    last_complaint = type(error).__name__
-                    print(traceback.format_exc())
-                if tries_left is not None and (tries_left := tries_left - 1) == 0:
-                    raise
-            if tries_left is not None:
-                time.sleep(0.5)
-            elif runner.connection.poll(_ROUND_SECONDS) and runner.receive() == "finish":
+        dispatch, told = Dispatch(self._uri), None
+        # A thread takes the messages, so that a server that does not answer never holds up the sender.
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_forward, args=(runner, inbox), daemon=True).start()
+        tries_left: int | None = None
+        while tries_left != 0:
+            with contextlib.suppress(queue.Empty):
+                message = inbox.get(timeout=_ROUND_SECONDS if tries_left is None else 0.5)
+                while message != "finish":
+                    dispatch.watch(*message)
+                    message = inbox.get_nowait()
                 tries_left = _LAST_TRIES
+            error = dispatch.deliver()
+            if (run_id := dispatch.run_ids.get(self._folder.path)) != told:
+                runner.send(told := run_id)
+            if tries_left is not None:
+                tries_left = tries_left - 1 if error else 0
+        if error:
+            raise error
+
+
+def _forward(runner: Channel, inbox: "queue.SimpleQueue[Any]") -> None:
+    for message in iter(runner.receive, "finish"):
+        inbox.put(message)
+    inbox.put("finish")
 
 
 def _how_to_look(uri: str) -> str:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from exptrain import seeds
 from exptrain.config import targets
 from exptrain.config.settings import Settings
+from exptrain.config.targets import FROM_DATA
 from exptrain.data.base import Data, Fitted
 from exptrain.data.batches import BatchReader
 from exptrain.data.split import Splitter
@@ -19,8 +20,6 @@ from exptrain.process import isolated
 from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
-
-FROM_DATA = "from_data"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Many runs: planned, packed onto the cores, resumed and compared."""

@@ -1,0 +1,132 @@
+"""Ranks runs by validation, finds the settings in which they differ, and folds seeds and folds together."""
+
+import math
+import os
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from exptrain.config.groups import GROUPS
+from exptrain.config.packaged import implied_by
+from exptrain.config.resolved import flatten
+from exptrain.errors import ConfigError
+from exptrain.folder import RunFolder, Summary, SweepFolder
+from exptrain.sweep.plans import name_of
+
+_REPEATS = ("seed", "split.seed", "split.fold")
+_DEEPEST = 6
+
+
+@dataclass
+class Entry:
+    folder: RunFolder
+    summary: Summary
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those in which the runs differ."""
+
+    @property
+    def status(self) -> str:
+        return "pruned" if self.summary.get("pruned") else str(self.summary["status"])
+
+    @property
+    def name(self) -> str:
+        return (
+            name_of({key: value for key, value in self.settings.items() if value is not None}) or self.folder.path.name
+        )
+
+    def value(self, column: str) -> float | None:
+        part, _, name = column.partition("/")
+        return self.summary[part].get(name) if name else self.summary[part]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in seed or fold, and ended alike. Best first."""
+
+    settings: dict[str, Any]
+    status: str
+    entries: list[Entry]
+
+    def spread(self, column: str) -> tuple[float | None, float | None]:
+        """The mean, and the sample's standard deviation."""
+        values = [value for entry in self.entries if (value := entry.value(column)) is not None]
+        return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+class Comparison:
+    def __init__(self, folders: list[RunFolder]) -> None:
+        entries = [Entry(folder, folder.summary()) for folder in folders]
+        _note_differences(entries)
+        self.keys = [key for key in entries[0].settings if key not in _REPEATS] if entries else []
+        bests = [best for entry in entries if (best := entry.summary["best"]) and best["metric"]]
+        monitored = Counter((best["metric"], best["mode"]) for best in bests).most_common(1)
+        self.metric, mode = monitored[0][0] if monitored else ("val/loss", "min")
+        self._sign = 1 if mode == "min" else -1
+        self.entries = sorted(entries, key=lambda entry: self._place(entry.status, entry.value(self.metric)))
+        members: dict[tuple[str, ...], list[Entry]] = {}
+        for entry in self.entries:
+            members.setdefault((entry.status, *(str(entry.settings[key]) for key in self.keys)), []).append(entry)
+        groups = (
+            Group({key: some[0].settings[key] for key in self.keys}, some[0].status, some) for some in members.values()
+        )
+        self.groups = sorted(groups, key=lambda group: self._place(group.status, group.spread(self.metric)[0]))
+
+    @property
+    def best(self) -> Entry | None:
+        """The best run of the best settings, if any run has a model."""
+        return next((e for group in self.groups for e in group.entries if (e.folder.path / "best.pt").exists()), None)
+
+    def columns(self) -> list[str]:
+        names = (f"{part}/{name}" for part in ("val", "test") for entry in self.entries for name in entry.summary[part])
+        return [*dict.fromkeys([self.metric, *names]), "seconds", "samples_per_s"]
+
+    def _place(self, status: str, value: float | None) -> tuple[bool, float]:
+        return status != "finished", math.inf if value is None else self._sign * value
+
+
+def find_runs(paths: list[str]) -> list[RunFolder]:
+    found: dict[Path, RunFolder] = {}
+    for path in paths:
+        if not (runs := _runs_under(Path(path).expanduser(), _DEEPEST)):
+            raise ConfigError(f"There is no run in {path}.")
+        found |= {run.path.resolve(): run for run in runs}
+    return list(found.values())
+
+
+def _runs_under(path: Path, depth: int) -> list[RunFolder]:
+    if SweepFolder(path).is_taken:
+        return SweepFolder.open(path).runs()
+    if RunFolder(path).is_taken:
+        return [RunFolder.open(path)]
+    if not depth or not path.is_dir() or not os.access(path, os.R_OK):
+        return []
+    # MLflow's copies of the summaries are no runs.
+    inner = sorted(entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name != "mlartifacts")
+    return [run for entry in inner if entry.is_dir() for run in _runs_under(entry, depth - 1)]
+
+
+def _note_differences(entries: list[Entry]) -> None:
+    """A key counts if it differs, and some run set it: what merely comes with an option is told by the option."""
+    flat, chosen = [], set(GROUPS)
+    for entry in entries:
+        config = entry.folder.config()
+        choices, _ = config.pop("choices"), config.pop("tracking")
+        values, implied = dict(flatten(config)), implied_by(choices)
+        chosen |= {
+            key for key, value in values.items() if value != implied.get(key) and "${" not in str(implied.get(key))
+        }
+        flat.append({group: choices.get(group) for group in GROUPS} | values)
+
+    def differs(key: str) -> bool:
+        """A key that an option lacks is told by the option too, unless the same options lack it and have it."""
+        options = [str([values[group] for group in GROUPS]) for values in flat]
+        owners = {option for option, values in zip(options, flat, strict=True) if key in values}
+        return len({str(values.get(key)) for option, values in zip(options, flat, strict=True) if option in owners}) > 1
+
+    differing = [
+        key for key in dict.fromkeys(key for values in flat for key in values) if key in chosen and differs(key)
+    ]
+    for entry, values in zip(entries, flat, strict=True):
+        entry.settings = {key: values.get(key) for key in differing}

@@ -1,0 +1,183 @@
+"""Takes a sweep's runs from queued to ended."""
+
+import contextlib
+import functools
+import shlex
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from exptrain.config.changes import has_more_to_do
+from exptrain.config.resolved import Config
+from exptrain.errors import Interrupted, TrainingError
+from exptrain.failure import Failure
+from exptrain.folder import RunFolder, SweepFolder
+from exptrain.run.signals import Signals
+from exptrain.run.start import run_in_sweep
+from exptrain.run.terminal import short_path
+from exptrain.sweep.board import Board, Line
+from exptrain.sweep.comparison import Comparison
+from exptrain.sweep.launcher import CoreLauncher
+from exptrain.sweep.plans import Plan
+from exptrain.sweep.report import report
+from exptrain.sweep.search import Study
+from exptrain.tracking.tracker import Tracker
+
+_LOOK_SECONDS = 0.05
+
+
+def train_planned(path: Path, configs: dict[int, Config], number: int) -> None:
+    folder = SweepFolder(path)
+    plan, summary = folder.plan(number), folder.summary()
+    membership = {key: summary[key] for key in ("id", "name", "started")} | {"run_name": plan["name"]}
+    with contextlib.chdir(folder.home()):
+        run_in_sweep(configs[number], path / plan["dir"], summary["mlflow"]["tracking_uri"], membership)
+
+
+class Conductor:
+    """The caller holds the folder's lock."""
+
+    def __init__(self, folder: SweepFolder, total: int, signals: Signals, tracker: Tracker) -> None:
+        self._folder, self._total, self._signals, self._tracker = folder, total, signals, tracker
+        self._board = Board(total)
+        self._runs: dict[int, RunFolder] = {}
+        self._queued: dict[int, Config] = {}
+        self._pruning: set[int] = set()
+        self._study: Study | None = None
+        self._began = time.monotonic() - folder.summary()["seconds"]
+        self._update(status="running")
+        tracker.watch(folder)
+
+    def search_with(self, study: Study, propose: Callable[[int], tuple[Plan, Config]]) -> None:
+        self._study, self._propose = study, propose
+
+    def add(self, plan: Plan, config: Config) -> None:
+        """Queues a run, unless it has come to its end before."""
+        number = plan["number"]
+        run = self._runs[number] = RunFolder(self._folder.path / plan["dir"])
+        self._board.lines[number] = Line(plan["name"])
+        status = RunFolder.open(run.path).summary()["status"] if run.is_taken else None
+        has_more = status == "finished" and has_more_to_do(run.config(), config.stored)
+        is_over = (status == "finished" and not has_more) or (status and run.summary().get("pruned"))
+        if is_over or (self._study and not self._study.is_open(number)):
+            self._note_end(number, None)
+        else:
+            self._queued[number] = config
+
+    def pack(self, launcher: CoreLauncher) -> None:
+        self._board.screen.row(
+            "sweep", f"{self._total} runs on {launcher.cores} cores, in {short_path(self._folder.path)}"
+        )
+        try:
+            while self._fill(launcher) and not self._signals.insisted:
+                for number, failure in launcher.ended(_LOOK_SECONDS).items():
+                    self._note_end(number, failure)
+                    self._board.announce(number)
+                self._look_at_running(launcher)
+        finally:
+            cut_short = launcher.running
+            launcher.kill_all()
+            for number in cut_short:
+                self._note_end(number, None)
+            self._board.close()
+
+    def delegate(self, launch: Callable[[list[int], Callable[[int], None]], None]) -> None:
+        """Hands the queue to a launcher that is not ours."""
+        for number in self._queued:
+            self._tracker.watch(self._runs[number])
+        try:
+            launch(list(self._queued), functools.partial(train_planned, self._folder.path, self._queued))
+        finally:
+            for number in self._queued:
+                self._note_end(number, None)
+
+    def conclude(self, wait: float) -> None:
+        """Reports, and raises unless every run is finished or pruned."""
+        board, screen = self._board, self._board.screen
+        failed = {number: line for number, line in board.lines.items() if line.state == "failed"}
+        is_complete = board.count("finished") + board.count("pruned") + len(failed) == self._total
+        comparison = Comparison(self._folder.runs())
+        if is_complete and comparison.best:
+            report(comparison, self._folder.path, screen)
+        best = comparison.best and {
+            "name": comparison.best.name,
+            "dir": str(comparison.best.folder.path.relative_to(self._folder.path)),
+        }
+        self._update(status="interrupted" if not is_complete else "failed" if failed else "finished", best=best)
+        self._tracker.watch(self._folder, is_over=True)
+        stop = self._signals.stop
+        told = self._tracker.finish(wait, hurry=bool(stop.signal), give_up=lambda: self._signals.insisted)
+        if run_id := self._tracker.run_id():
+            self._update(mlflow=self._folder.summary()["mlflow"] | {"run_id": run_id})
+        if told:
+            screen.row("mlflow", told)
+        causes = "".join(
+            f"\n  {line.name} ({short_path(self._runs[n].path)}): {line.error}" for n, line in failed.items()
+        )
+        if not is_complete:
+            resume = shlex.join(["exptrain", "resume", short_path(self._folder.path)])
+            so_far = f"Failed so far:{causes}\n" if failed else ""
+            raise Interrupted(f"{so_far}The sweep was stopped. Go on with: {resume}", stop.signal or signal.SIGTERM)
+        if failed:
+            raise TrainingError(f"{len(failed)} of {self._total} runs failed:{causes}")
+
+    def _fill(self, launcher: CoreLauncher) -> bool:
+        """Starts what fits, first come first. Returns whether anything is running."""
+        while launcher.free and not self._signals.stop.signal:
+            if not self._queued and self._study and len(self._runs) < self._total:
+                self._add_trial(len(self._runs))
+                continue
+            needs = ((number, launcher.cores_for(config.settings)) for number, config in self._queued.items())
+            if (fitting := next((pair for pair in needs if pair[1] <= launcher.free), None)) is None:
+                break
+            number, cores = fitting
+            launcher.launch(number, cores, functools.partial(train_planned, self._folder.path, self._queued, number))
+            del self._queued[number]
+            self._tracker.watch(self._runs[number])
+            self._board.lines[number].state = "running"
+            self._board.announce(number)
+        return bool(launcher.running)
+
+    def _add_trial(self, number: int) -> None:
+        plan, config = self._propose(number)
+        self._folder.write_plan(plan)
+        self.add(plan, config)
+
+    def _look_at_running(self, launcher: CoreLauncher) -> None:
+        is_due = self._board.is_due()
+        for number in launcher.running:
+            run = self._runs[number]
+            if self._study and self._study.should_prune(number, run):
+                self._pruning.add(number)
+            # Again and again, because a run that has only just started does not listen yet.
+            if self._signals.stop.signal or number in self._pruning:
+                launcher.ask_to_stop(number)
+            if is_due and run.is_taken:
+                self._board.lines[number].update(run.summary())
+        self._tracker.run_id()
+        if is_due:
+            self._board.draw()
+
+    def _note_end(self, number: int, failure: Failure | None) -> None:
+        run, line = self._runs[number], self._board.lines[number]
+        summary = RunFolder.open(run.path).summary() if run.is_taken else None
+        if summary is None:
+            line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
+            return
+        if failure and summary["status"] != "finished":
+            summary |= {"status": "failed", "error": failure.cause}
+            run.write("summary.json", summary)
+        elif number in self._pruning and summary["status"] == "interrupted":
+            summary |= {"pruned": True}
+            run.write("summary.json", summary)
+        line.update(summary)
+        line.state = "pruned" if summary.get("pruned") else summary["status"]
+        if self._study and line.state != "interrupted" and self._study.is_open(number):
+            self._study.should_prune(number, run)  # Its last validations, which later trials are measured against.
+            self._study.tell(number, summary)
+        self._tracker.watch(run, is_over=True)
+
+    def _update(self, **values: object) -> None:
+        seconds = round(time.monotonic() - self._began, 3)
+        self._folder.write("sweep.json", self._folder.summary() | values | {"seconds": seconds})

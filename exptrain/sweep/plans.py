@@ -1,0 +1,95 @@
+"""A sweep's runs, each named, composed and checked before any starts."""
+
+import importlib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from exptrain.config import targets
+from exptrain.config.compose import Composer
+from exptrain.config.groups import GROUPS
+from exptrain.config.resolved import Config
+from exptrain.config.secrets import without_login
+from exptrain.errors import ConfigError
+
+Plan = dict[str, Any]
+"""`number`, `name`, `dir` within the sweep's folder, and the `config` as it is stored."""
+
+_RESERVED = ("plans", "logs", "launcher", "..")
+
+
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """`lr` for `optimizer.lr`, unless another key ends the same."""
+    ends = Counter(key.rpartition(".")[2] for key in keys)
+    return {key: end if ends[end := key.rpartition(".")[2]] == 1 and end != "_target_" else key for key in keys}
+
+
+def name_of(values: dict[str, Any]) -> str:
+    """Such as `ddp_cpu lr=0.05`."""
+    short = short_keys(values)
+    words = (
+        str(value) if key in GROUPS and value != "none" else f"{short[key]}={value}" for key, value in values.items()
+    )
+    return without_login(" ".join(words))
+
+
+def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], number: int) -> tuple[Plan, Config]:
+    name = name_of(values) or "run"
+    try:
+        composed = composer.compose([*fixed, *(f"{key}={value}" for key, value in values.items())], number=number)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    if composed.run_dir.is_absolute() or not composed.run_dir.parts or composed.run_dir.parts[0] in _RESERVED:
+        raise ConfigError(
+            f"hydra.sweep.subdir gives '{composed.run_dir}', which is no free name in the sweep's folder."
+        )
+    return {
+        "number": number,
+        "name": name,
+        "dir": str(composed.run_dir),
+        "config": composed.config.stored,
+    }, composed.config
+
+
+def import_once() -> None:
+    """Runs are forked from this process, so what it imports here they need not import again."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    for module in ("exptrain.launch.host", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"):
+        importlib.import_module(module)
+
+
+def check_targets(named: Iterable[tuple[str, Config]]) -> None:
+    """All that can be known without reading the data: classes, their arguments, and the data's path."""
+    import torch
+
+    from exptrain.data.paths import existing
+
+    seen = set()
+    for name, config in named:
+        settings = config.settings
+        optimizer, scheduler = (
+            {k: v for k, v in spec.items() if v is not None} for spec in (settings.optimizer, settings.scheduler.spec)
+        )
+        specs = {"data": settings.data, "model": settings.model, "strategy": settings.strategy.spec}
+        specs |= {"optimizer": optimizer, "scheduler": scheduler, "task.loss": settings.task.loss or {}}
+        try:
+            for key, spec in specs.items():
+                if (key, str(spec)) in seen:
+                    continue
+                seen.add((key, str(spec)))
+                targets.check(spec, key)
+                if key == "optimizer":
+                    with targets.blamed_on("optimizer", quiet=True):
+                        targets.bind(spec, key)([torch.zeros(2, 2)])
+                if key == "data" and isinstance(path := spec.get("path"), str) and not set(path) & set("*?["):
+                    existing(path)
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+
+
+def refuse_shared_folders(plans: Iterable[Plan]) -> None:
+    for folder, count in Counter(Path(plan["dir"]) for plan in plans).most_common(1):
+        if count > 1:
+            raise ConfigError(f"hydra.sweep.subdir gives {count} runs the same folder, {folder}.")

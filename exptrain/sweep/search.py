@@ -1,0 +1,106 @@
+"""A search with Optuna. The study lies in the sweep's folder, and sees validation metrics only."""
+
+import math
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from exptrain import seeds
+from exptrain.config.settings import Settings
+from exptrain.config.sweeps import Axis, Search
+from exptrain.errors import ConfigError
+from exptrain.folder import RunFolder, Summary, SweepFolder
+from exptrain.tasks.choose import TASKS
+
+
+class _NoLock:
+    """The sweep's own lock keeps other writers out. Optuna's would outlive a launcher that is killed."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def direction_of(settings: Settings) -> str:
+    if settings.split.val == 0:
+        raise ConfigError("search.trials needs a validation part to choose by. Raise split.val.")
+    modes = {f"val/{name}": mode for task in TASKS.values() for name, mode in task.modes.items()}
+    if not (mode := settings.trainer.mode or modes.get(settings.trainer.monitor)):
+        raise ConfigError(
+            f"Say whether {settings.trainer.monitor} should be low or high, with trainer.mode=min or max."
+        )
+    return f"{mode}imize"
+
+
+class Study:
+    def __init__(self, folder: SweepFolder, axes: list[Axis], search: Search, settings: Settings) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._search, self._monitor = search, settings.trainer.monitor
+        self._space = {axis.key: _distribution(axis) for axis in axes}
+        self._offsets: dict[int, int] = {}
+        journal = folder.path / "study.log"
+        if journal.exists():  # Drops a line that a crash cut short.
+            with journal.open("r+b") as file:
+                file.truncate(file.read().rfind(b"\n") + 1)
+        self._study = optuna.create_study(
+            storage=JournalStorage(JournalFileBackend(str(journal), _NoLock())),  # type: ignore[arg-type]
+            study_name="search",
+            direction=direction_of(settings),
+            pruner=optuna.pruners.MedianPruner(search.startup_trials, search.warmup_epochs + 1),
+            load_if_exists=True,
+        )
+
+    def is_open(self, number: int) -> bool:
+        trials = self._study.get_trials(deepcopy=False)
+        return number >= len(trials) or trials[number].state == TrialState.RUNNING
+
+    def values(self, number: int) -> dict[str, str]:
+        """The trial's values, as they would be typed. Those that it had already are kept."""
+        seed = seeds.derive("search", self._search.seed, number)
+        self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=self._search.startup_trials)
+        if number == len(self._study.get_trials(deepcopy=False)):
+            self._study.ask()
+        trial = self._trial(number)
+        return {key: _as_typed(trial._suggest(key, distribution)) for key, distribution in self._space.items()}
+
+    def should_prune(self, number: int, run: RunFolder) -> bool:
+        """Reports the run's new validations."""
+        trial, has_news = None, False
+        for row, offset in run.metrics(self._offsets.get(number, 0)):
+            self._offsets[number] = offset
+            trial = trial or self._trial(number)
+            if (
+                self._monitor in row
+                and row["epoch"] not in self._study.get_trials(deepcopy=False)[number].intermediate_values
+            ):
+                trial.report(math.nan if row[self._monitor] is None else row[self._monitor], row["epoch"])
+                has_news = True
+        return bool(trial and has_news and self._search.prune and trial.should_prune())
+
+    def tell(self, number: int, summary: Summary) -> None:
+        value = (summary["best"] or {}).get("value")
+        if summary["status"] == "finished" and value is not None:
+            self._study.tell(number, value)
+        else:
+            self._study.tell(number, state=TrialState.PRUNED if summary.get("pruned") else TrialState.FAIL)
+
+    def _trial(self, number: int) -> optuna.Trial:
+        return optuna.Trial(self._study, self._study.get_trials(deepcopy=False)[number]._trial_id)
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    if axis.values:
+        return CategoricalDistribution(axis.values)
+    if isinstance(axis.low, int) and isinstance(axis.high, int):
+        return IntDistribution(axis.low, axis.high, log=axis.log)
+    return FloatDistribution(axis.low, axis.high, log=axis.log)
+
+
+def _as_typed(value: Any) -> str:
+    """Four digits are finer than any search can tell apart, and keep the runs' names short."""
+    return repr(float(f"{value:.4g}")) if isinstance(value, float) else str(value)
