@@ -9,13 +9,13 @@ from omegaconf import OmegaConf
 
 from exptrain.config.compose import explained
 from exptrain.config.overrides import Override
-from exptrain.config.packaged import check_arguments
+from exptrain.config.packaged import check_arguments, with_later_keys
 from exptrain.config.resolved import Config, resolve
 from exptrain.errors import ConfigError
 
 
 def amend(stored: dict[str, Any], words: Sequence[str]) -> Config:
-    config = OmegaConf.create(stored)
+    config = OmegaConf.create(with_later_keys(stored))
     for override in map(Override.parse, words):
         if override.picks_option:
             if (chosen := stored["choices"].get(override.key)) != override.value:

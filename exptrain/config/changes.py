@@ -4,6 +4,7 @@ import glob
 from pathlib import Path
 from typing import Any
 
+from exptrain.config.packaged import with_later_keys
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import HIDDEN
 from exptrain.errors import ConfigError
@@ -17,7 +18,7 @@ _FREE = (
 
 def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
     """Both are configs as they are stored."""
-    old, new = dict(flatten(before)), dict(flatten(after))
+    old, new = dict(flatten(with_later_keys(before))), dict(flatten(with_later_keys(after)))
     for key in old.keys() | new.keys():
         was, now = old.get(key), new.get(key)
         if was == now or key.startswith(_FREE) or _was_withheld(was) or _is_moved_data(key, was, now):

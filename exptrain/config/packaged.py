@@ -27,6 +27,12 @@ def option_defaults(group: str, option: str | None) -> dict[str, Any]:
     return _file(f"{group}/{option}").get(group, {})  # type: ignore[no-any-return]
 
 
+def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, with the defaults of the general keys that releases after it have added."""
+    defaults = _file(PRIMARY)
+    return stored | {name: defaults[name] | stored[name] for name in ("split", "task", "trainer", "loader", "tracking")}
+
+
 def implied_by(choices: dict[str, str]) -> dict[str, Any]:
     """The values, by dotted key, that these options give when nothing else is set."""
     names = [PRIMARY, *(f"{group}/{option}" for group, option in choices.items())]

@@ -32,6 +32,8 @@ class Entry:
 
     @property
     def name(self) -> str:
+        if sweep := self.summary.get("sweep"):
+            return str(sweep["run_name"])
         return (
             name_of({key: value for key, value in self.settings.items() if value is not None}) or self.folder.path.name
         )

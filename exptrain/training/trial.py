@@ -25,6 +25,8 @@ def tried(job: Job) -> Job:
     traits, streams = isolated(lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}))
     for name, reader in job.readers.items():
         reader.drawn_from = streams[name]
+    if traits.least_batch > 1 and not job.settings.loader.collate:
+        raise ConfigError("The model's BatchNorm needs 2 samples at a time, and loader.collate=false gives it one.")
     if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
         raise ConfigError("The model's BatchNorm needs 2 samples in a batch. Raise trainer.batch_size.")
     if len(job.trainable()) < len(list(job.model.parameters())):
@@ -64,7 +66,7 @@ def _try_step(job: Job) -> Traits:
         overlapping_weights=_overlap(job.model),
         sample_bytes=_sample_bytes(job),
         least_share=2 if norms and job.settings.loader.collate else 1,
-        least_batch=2 if 1 in values_per_sample and job.settings.loader.collate else 1,
+        least_batch=2 if 1 in values_per_sample else 1,
         mode=_mode(job, _metric_names(job)),
     )
     steps = job.count_batches(len(job.data.train))
