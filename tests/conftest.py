@@ -1,6 +1,6 @@
 import os
 
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
 
 # Runs fork from this process, so what it imports here they need not import again.
 import matplotlib.figure  # noqa: F401

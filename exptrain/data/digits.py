@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from sklearn.datasets import load_digits
 
 from exptrain.data.base import Data, Fitted
 from exptrain.data.pixels import labelled_images
@@ -11,8 +12,6 @@ from exptrain.data.split import Splitter
 
 
 def read(split: Splitter, fitted: Fitted | None = None) -> Data:
-    from sklearn.datasets import load_digits
-
     pixels, labels = load_digits(return_X_y=True)
     images = torch.from_numpy(pixels).to(torch.uint8).view(-1, 1, 8, 8)
     return labelled_images((images, torch.from_numpy(labels).long()), None, range(10), split, fitted)

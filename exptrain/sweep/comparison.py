@@ -60,7 +60,12 @@ class Group:
 class Comparison:
     def __init__(self, folders: list[RunFolder]) -> None:
         entries = [Entry(folder, folder.summary()) for folder in folders]
-        _note_differences(entries)
+        sweeps = {entry.summary.get("sweep", {}).get("id") for entry in entries}
+        if len(sweeps) == 1 and None not in sweeps:  # What was varied, without all that follows from it.
+            for entry in entries:
+                entry.settings = entry.summary["sweep"]["varied"]
+        else:
+            _note_differences(entries)
         self.keys = [key for key in entries[0].settings if key not in _REPEATS] if entries else []
         bests = [best for entry in entries if (best := entry.summary["best"]) and best["metric"]]
         monitored = Counter((best["metric"], best["mode"]) for best in bests).most_common(1)

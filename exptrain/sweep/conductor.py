@@ -30,7 +30,10 @@ _LOOK_SECONDS = 0.05
 def train_planned(path: Path, configs: dict[int, Config], number: int) -> None:
     folder = SweepFolder(path)
     plan, summary = folder.plan(number), folder.summary()
-    membership = {key: summary[key] for key in ("id", "name", "started")} | {"run_name": plan["name"]}
+    membership = {key: summary[key] for key in ("id", "name", "started")} | {
+        "run_name": plan["name"],
+        "varied": plan["varied"],
+    }
     with contextlib.chdir(folder.home()):
         run_in_sweep(configs[number], path / plan["dir"], summary["mlflow"]["tracking_uri"], membership)
 

@@ -15,7 +15,7 @@ from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError
 
 Plan = dict[str, Any]
-"""`number`, `name`, `dir` within the sweep's folder, and the `config` as it is stored."""
+"""`number`, `name`, the values that were `varied`, `dir` within the sweep's folder, and the `config` as it is stored."""
 
 _RESERVED = ("plans", "logs", "launcher", "..")
 
@@ -45,12 +45,9 @@ def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], numbe
         raise ConfigError(
             f"hydra.sweep.subdir gives '{composed.run_dir}', which is no free name in the sweep's folder."
         )
-    return {
-        "number": number,
-        "name": name,
-        "dir": str(composed.run_dir),
-        "config": composed.config.stored,
-    }, composed.config
+    varied = {key: without_login(value) for key, value in values.items()}
+    plan = {"number": number, "name": name, "varied": varied, "dir": str(composed.run_dir)}
+    return plan | {"config": composed.config.stored}, composed.config
 
 
 def import_once() -> None:

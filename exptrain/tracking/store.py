@@ -14,9 +14,10 @@ from exptrain.tracking.address import sqlite_path, sqlite_uri
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries block one call for four minutes. We retry from the folder instead.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "PGCONNECT_TIMEOUT": "20"}
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def import_mlflow() -> None:
@@ -26,6 +27,7 @@ def import_mlflow() -> None:
 
 def open_store(uri: str) -> "MlflowClient":
     import_mlflow()
+    import sqlalchemy
     from mlflow import MlflowClient
 
     if (path := sqlite_path(uri)) and not _is_made(path):
@@ -33,6 +35,9 @@ def open_store(uri: str) -> "MlflowClient":
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not _is_made(path):
                 _make_sqlite(path)
+    elif uri.startswith(_DATABASES) and not path:
+        # MLflow would try a database that is down, or a wrong password, for two minutes.
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     return MlflowClient(uri, registry_uri=uri)
 
 
@@ -41,7 +46,7 @@ def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
 
     if client.get_experiment_by_name(name) is None:
         # For a database the default would be `mlruns`, wherever the reader happens to be.
-        is_database = uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+        is_database = uri.startswith(_DATABASES)
         beside = path.parent if (path := sqlite_path(uri)) else Path("outputs").absolute()
         with contextlib.suppress(MlflowException):  # Another run may have made it just now.
             tags = {"mlflow.experimentKind": "custom_model_development"}

@@ -42,6 +42,7 @@ def show_ui(uri: str, port: int | None) -> None:
     ]
     # The store goes by the environment, where other users' `ps` does not show a password.
     light = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    light |= {"MLFLOW_ENABLE_AI_GATEWAY": "false"}
     environment = os.environ | QUIET_ENVIRONMENT | light
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)

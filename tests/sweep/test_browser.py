@@ -39,7 +39,27 @@ def test_a_sweep_is_found_compared_and_opened_in_the_ui():
 
 
 def look_at(page, link, pictures):
+    page.route("**/assistant/**", lambda route: route.abort())  # MLflow's chat panel would look for a language model.
     page.goto(link)
-    expect(page.get_by_role("link", name="sweep over strategy, lr")).to_be_visible()
+    parent = page.get_by_role("row").filter(has_text="sweep over strategy, lr")
+    parent.locator(".ExpanderOpen, svg[data-icon='plus-square'], .anticon, [role=img]").nth(1).click()
+    names = ["ddp_cpu lr=0.05", "hogwild lr=0.01"]
+    for name in names:
+        page.get_by_role("row").filter(has_text=name).first.get_by_role("checkbox").check()
     page.screenshot(path=pictures / "runs.png")
-    Path(pictures / "runs.html").write_text(page.content())
+
+    page.get_by_role("button", name="Compare", exact=True).click()
+    expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="optimizer.lr").first).to_contain_text("0.05")
+    page.screenshot(path=pictures / "compare.png", full_page=True)
+
+    page.get_by_role("link", name=re.compile("^[0-9a-f]{32}$")).first.click()
+    page.get_by_role("tab", name="Model metrics").click()
+    page.get_by_placeholder("Search metric charts").fill("loss")
+    expect(page.get_by_text("rank_loss/1").first).to_be_visible()
+    expect(page.locator(".js-plotly-plot .scatterlayer .js-line").first).to_be_attached()
+    page.screenshot(path=pictures / "losses.png")
+
+    page.get_by_role("tab", name="Artifacts").click()
+    expect(page.get_by_text("best.pt").first).to_be_visible()
+    page.screenshot(path=pictures / "artifacts.png")
