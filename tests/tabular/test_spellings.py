@@ -159,3 +159,9 @@ def test_keys_for_what_cannot_be_seen():
     russian = saved(frame.rename(columns={"price": "цена"}), encoding="cp1251", sep="~")
     assert "data.encoding" in refused(read_table, russian, ["цена"], separator="~")
     torch.testing.assert_close(samples(read_table(russian, ["цена"], encoding="cp1251", separator="~")), clean)
+
+
+def test_one_column_with_decimal_commas():
+    path = saved(loads(sites=["north"])[["load"]], sep=";", decimal=",")
+    data = read_series(path, targets=[], time=[], group=[])
+    assert data.target_scale.mean == pytest.approx([loads().load[:60].mean()])

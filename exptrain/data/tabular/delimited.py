@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from exptrain.data.tabular.layout import SAMPLE_ROWS, Row, Sheet, filled, find_header, sheet_of
+from exptrain.data.tabular.layout import SAMPLE_ROWS, Row, Sheet, are_numbers, filled, find_header, sheet_of
 from exptrain.data.tabular.options import Reading
 from exptrain.errors import ConfigError
 
@@ -123,6 +123,8 @@ def _sniff(lines: list[str], wanted: Collection[str], reading: Reading) -> str:
         if not sample:
             return False, 0, 0.0
         place, matches = find_header(sample, wanted, reading)
+        if place and not matches and reading.header is None and are_numbers(sample[place][1]):
+            return False, 0, 0.0  # One column with decimal commas, whose name would pass for a title.
         width = len(sample[place][1])
         fit = sum(len(cells) == width for _, cells in sample) / len(sample)
         return width > 1 and (fit > 0.5 or (matches > 0 and separator != " ")), matches, fit

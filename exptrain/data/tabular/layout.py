@@ -82,7 +82,7 @@ def sheet_of(file: str, rows: Iterable[Row], wanted: Collection[str], reading: R
     names, body = [tidy(cell) for cell in header], sample[place + 1 :]
     if reading.header == 0:
         names, body = [str(index + 1) for index in range(_used(header))], sample
-    elif reading.header is None and not matches and all(_NUMBER.fullmatch(name) for name in names if name):
+    elif reading.header is None and not matches and are_numbers(names):
         raise ConfigError(
             f"{file}, row {number} holds numbers, not names. If the file has no header, set data.header=0, "
             f"and its columns are called 1, 2, 3…. If this is the header, set data.header={number}."
@@ -94,7 +94,13 @@ def sheet_of(file: str, rows: Iterable[Row], wanted: Collection[str], reading: R
         sheet.notes.append(f"{file}: row {body.pop(0)[0]} holds units, and is left out.")
     _fill(sheet, itertools.chain(body, rows))
     _drop_total(sheet)
+    if len(names) == 1 and (np.diff(sheet.rows) > 1).any():
+        sheet.notes.append(f"{file}: empty rows are skipped. If they stand for missing values, write NA in them.")
     return sheet
+
+
+def are_numbers(cells: Iterable[str]) -> bool:
+    return all(_NUMBER.fullmatch(cell) for cell in cells if cell)
 
 
 def _used(cells: Sequence[str]) -> int:
