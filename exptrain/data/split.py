@@ -54,7 +54,7 @@ class Splitter:
         test = self._size("test", count, own_test, 0 if is_kfold else held_out)
         val = self._size("val", count, own_val, 0 if is_kfold else held_out)
         if not self._least_train and test == count:
-            val = 0
+            return Cut(*torch.arange(count).split([0, 0, count]))
         if self.kind == "chronological":
             train = self._train_size(count, val, test)
             return Cut(*torch.arange(train + val + test).split([train, val, test]))

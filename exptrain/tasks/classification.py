@@ -106,4 +106,5 @@ def _one_sample(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Scores for each of a sample's nodes are a batch already; any others become a batch of one."""
     if prediction.ndim == 2 and len(prediction) == target.numel():
         return prediction, target.reshape(-1)
-    return prediction[None], target[None]
+    has_batch_dimension = len(prediction) == 1 and prediction.ndim == target.ndim + 2
+    return prediction if has_batch_dimension else prediction[None], target[None]

@@ -41,11 +41,12 @@ def test_a_sweep_is_found_compared_and_opened_in_the_ui():
 def look_at(page, link, pictures):
     page.route("**/assistant/**", lambda route: route.abort())  # MLflow's chat panel would look for a language model.
     page.goto(link)
+    page.get_by_role("button", name="Close", exact=True).first.click()
     parent = page.get_by_role("row").filter(has_text="sweep over strategy, lr")
-    parent.locator(".ExpanderOpen, svg[data-icon='plus-square'], .anticon, [role=img]").nth(1).click()
+    parent.get_by_role("button").first.click()
     names = ["ddp_cpu lr=0.05", "hogwild lr=0.01"]
     for name in names:
-        page.get_by_role("row").filter(has_text=name).first.get_by_role("checkbox").check()
+        page.get_by_role("row").filter(has_text=name).first.get_by_role("checkbox").first.check()
     page.screenshot(path=pictures / "runs.png")
 
     page.get_by_role("button", name="Compare", exact=True).click()
