@@ -11,8 +11,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from rich import box
@@ -27,14 +29,19 @@ Contender = Callable[[Path], float]
 """Trains once in a scratch folder, and returns its samples a second."""
 
 
-def python(scratch: Path, *arguments: str) -> str:
+def start(scratch: Path, *arguments: str) -> subprocess.Popen[str]:
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "-m", *arguments], cwd=scratch, env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr}")
-    return done.stdout
+    environment.pop("MLFLOW_TRACKING_URI", None)
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.Popen(command, cwd=scratch, env=environment, stdout=PIPE, stderr=PIPE, text=True)
+
+
+def python(scratch: Path, *arguments: str) -> str:
+    command = start(scratch, *arguments)
+    output, complaints = command.communicate()
+    if command.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{complaints}")
+    return output
 
 
 def peer(name: str, model: str, samples: int, loading: str = "preloaded") -> Contender:
@@ -117,6 +124,30 @@ def prefetch() -> dict[str, Contender]:
     }
 
 
+def sweep() -> dict[str, Contender]:
+    """Twelve one-core runs on the digits, by the wall clock of the whole commands. Both ways must give one result."""
+    results: list[list[Any]] = []
+
+    def timed(commands: Callable[[Path], list[list[str]]]) -> Contender:
+        def run(scratch: Path) -> float:
+            folder, began = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()
+            for words in commands(folder):
+                python(scratch, "exptrain", *words, "strategy.workers=1")
+            seconds = time.perf_counter() - began
+            summaries = [json.loads((folder / str(seed) / "summary.json").read_text()) for seed in range(12)]
+            results.append([(summary["val"], summary["test"]) for summary in summaries])
+            if results[-1] != results[0]:
+                sys.exit("The sweep and the separate commands gave different metrics.")
+            return sum(summary["ranks"][0]["samples"] for summary in summaries) / seconds
+
+        return run
+
+    return {
+        "one sweep": timed(lambda folder: [["-m", "seed=range(12)", f"hydra.sweep.dir={folder}"]]),
+        "twelve commands": timed(lambda folder: [[f"seed={n}", f"hydra.run.dir={folder}/{n}"] for n in range(12)]),
+    }
+
+
 # exptrain runs long enough for its figure to include checkpoints and deliveries to MLflow.
 SUITES = {
     "mlp": images("mlp", 60_000, epochs=5),
@@ -129,6 +160,7 @@ SUITES = {
         "fedavg", "data=fashion_mnist", "strategy=fedavg", "strategy.clients=4", *STEPS, "trainer.epochs=5"
     ),
     "prefetch": prefetch(),
+    "sweep": sweep(),
 }
 
 

@@ -64,7 +64,8 @@ class Courier:
         values |= config["choices"] | {
             name: summary[name] for name in ("task", "split", "workers") if summary.get(name)
         }
-        params = {_key(name): _text(value) for name, value in values.items()}
+        # Our own classes are told by the option's name already.
+        params = {_key(name): _text(value) for name, value in values.items() if not str(value).startswith("exptrain.")}
         # MLflow never changes a param, so a value that changed on resuming becomes a tag.
         logged = self._client.get_run(self.run_id).data.params
         tags = {f"resumed.{name}": value for name, value in params.items() if logged.get(name, value) != value}
