@@ -22,7 +22,7 @@ split:
 
 optimizer:
   lr: 0.2
-  momentum: 0.5
+  momentum: 0.0
 
 scheduler:
   step_size: 20
@@ -33,3 +33,5 @@ trainer:
   batch_size: 32
   precision: fp64
   validate_every_epochs: 20
+  # With many workers, gradients are stale. Momentum or unclipped steps then overshoot and kill the ReLUs.
+  clip_grad_norm: 0.03

@@ -4,6 +4,7 @@ import codecs
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -74,8 +75,8 @@ class _Spellings:
         if name in self._exact:
             return self._exact[name]
         plain = name.strip(",; \t").strip("\"'").strip().replace("\\", "/").removeprefix("./")
-        files = self._loosely(plain.removeprefix(f"{self._found.folder}/").lower())
-        files = files or self._loosely(plain.lower().removeprefix(f"{self._found.folder.name.lower()}/"))
+        files = self._loosely(_folded(plain.removeprefix(f"{self._found.folder}/")))
+        files = files or self._loosely(_folded(plain.removeprefix(f"{self._found.folder.name}/")))
         if len(files) > 1:
             raise ConfigError(f"{where}: {name} may be {files[0]} or {files[1]}. Write the whole name.")
         if not files:
@@ -87,10 +88,15 @@ class _Spellings:
     def _loosely(self, spelling: str) -> list[str]:
         if not self._loose:
             for name in self._found.names:
-                path = PurePosixPath(name.lower())
+                path = PurePosixPath(_folded(name))
                 for key in {str(path), str(path.with_suffix("")), path.name, path.stem}:
                     self._loose.setdefault(key, []).append(name)
         return self._loose.get(spelling, [])
+
+
+def _folded(name: str) -> str:
+    """macOS stores an accent apart from its letter, and editors do not."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _text(file: Path) -> str:

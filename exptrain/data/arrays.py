@@ -74,7 +74,7 @@ def pick(content: Any, key: str, name: str | None) -> Any:
     if isinstance(content, Mapping):
         by_name = {str(own): value for own, value in content.items()}
         return by_name[choose(list(by_name), key, name)]
-    count = len(content) if isinstance(content, list | tuple) or getattr(content, "ndim", 0) else 1
+    count = len(content) if isinstance(content, list | tuple) or getattr(content, "ndim", 0) > 0 else 1
     if name is None and count == 2:
         return content[int(key == "targets")]
     if name is not None and name.isdecimal() and int(name) < count > 1:
@@ -100,7 +100,7 @@ def choose(names: Sequence[str], key: str, name: str | None) -> str:
 
 def as_array(value: Any, role: str) -> np.ndarray:
     """Numbers or text, from a tensor, an array, a plain value, or lists of them."""
-    shape, first = [], value
+    shape, first = list[int](), value
     while isinstance(first, list | tuple) and first and len(shape) <= _DEEPEST:
         shape.append(len(first))
         first = first[0]

@@ -92,7 +92,7 @@ def test_whole_numbers_in_the_first_file_do_not_round_the_others(memory_mb):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_list_picks_and_orders_the_samples(encoding):
-    write(name="é{}.pt".format)
+    write(name="e\N{COMBINING ACUTE ACCENT}{}.pt".format)
     Path("samples/ids.txt").write_bytes("# chosen\r\né7\r\n\r\n é2.pt \r\nÉ11\r\nsamples\\é0".encode(encoding))
     assert everything(read(list="ids.txt"))[0].equal(X[[7, 2, 11, 0]])
 

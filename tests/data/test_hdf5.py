@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -175,3 +176,18 @@ def test_the_recipe_learns():
     make_sequences.write(Path("data/sequences.h5"), 2000)
     run = train("+experiment=sequences", "strategy.workers=1", "data.buffer_mb=16", "trainer.batch_size=32")
     assert run.summary["test"]["accuracy"] > 0.8
+
+
+def test_memory_stays_at_the_buffer_however_long_the_file():
+    def peak(rows):
+        write(datasets={"X": np.ones((rows, 4000)), "Y": np.arange(rows) / 2}, chunks=(4, 4000))
+        tracemalloc.start()
+        try:
+            part = read(buffer_mb=2).train
+            for batch in shuffled(part).split(8):
+                part.dataset.batch(batch)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(2000) < 1.2 * peak(200) < 4e6
