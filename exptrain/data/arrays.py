@@ -18,7 +18,14 @@ from pydantic import BeforeValidator
 
 from exptrain.errors import ConfigError, suggest
 
-Name = Annotated[str, BeforeValidator(lambda value: value[0] if isinstance(value, list) and len(value) == 1 else value)]
+
+def _one_name(value: Any) -> Any:
+    if isinstance(value, list) and len(value) != 1:
+        raise ValueError("should name one array. Join several into one first")
+    return value[0] if isinstance(value, list) else value
+
+
+Name = Annotated[str, BeforeValidator(_one_name)]
 """The name of one array, which may be written as a list of one."""
 
 USUAL_NAMES = {
