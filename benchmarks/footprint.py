@@ -44,14 +44,12 @@ def launcher(scratch: Path) -> None:
             _require_alive(command)
         root = psutil.Process(command.pid)
         tracker = min(root.children(), key=psutil.Process.create_time)
-        print(
-            f"run {number}: launcher {root.memory_info().rss / MB:.0f} MB, tracker {tracker.memory_info().rss / MB:.0f} MB"
-        )
+        ours, trackers = (process.memory_info().rss / MB for process in (root, tracker))
+        print(f"run {number}: launcher {ours:.0f} MB, tracker {trackers:.0f} MB")
     output = "".join(command.communicate()) + (scratch / "sweep" / "logs" / "tracking.log").read_text()
     receipts = [json.loads(path.read_text())["status"] for path in scratch.glob("sweep/*/tracking.json")]
-    print(
-        f"exit {command.returncode}, {receipts.count('finished')} runs delivered, {output.count('is locked')} 'database is locked'"
-    )
+    delivered, locked = receipts.count("finished"), output.count("is locked")
+    print(f"exit {command.returncode}, {delivered} runs delivered, {locked} times 'database is locked'")
 
 
 def _require_alive(command: subprocess.Popen[str]) -> None:

@@ -44,9 +44,8 @@ def main() -> None:
         theirs = [
             (n, p.step, p.value) for n in {point[0] for point in ours} for p in client.get_metric_history(run_id, n)
         ]
-        print(
-            f"{len(ours):,} points in the folder; MLflow has {'the same, once' if sorted(ours) == sorted(theirs) else 'OTHERS'}"
-        )
+        verdict = "the same, each once" if sorted(ours) == sorted(theirs) else "OTHERS"
+        print(f"{len(ours):,} points in the folder; MLflow has {verdict}")
     finally:
         server.stop()
 

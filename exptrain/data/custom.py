@@ -121,8 +121,9 @@ def _usable(dataset: Any, key: str) -> Any:
         raise ConfigError(f"{key} ({type(dataset).__name__}) has no samples. Check its arguments and paths.")
     if type(dataset) is Subset and isinstance(whole := _usable(dataset.dataset, key), Tensors):
         return Rows(whole, torch.as_tensor(dataset.indices))
-    # A subclass that leaves `__getitem__` alone is as plain as TensorDataset itself.
-    is_plain = type(dataset).__getitem__ is TensorDataset.__getitem__
+    # A subclass that leaves these two alone is as plain as TensorDataset itself.
+    kind = type(dataset)
+    is_plain = kind.__getitem__ is TensorDataset.__getitem__ and kind.__len__ is TensorDataset.__len__
     return Tensors(*dataset.tensors) if is_plain else dataset
 
 

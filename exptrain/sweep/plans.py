@@ -15,7 +15,7 @@ from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError
 
 Plan = dict[str, Any]
-"""`number`, `name`, the values that were `varied`, `dir` within the sweep's folder, and the `config` as it is stored."""
+"""`number`, `name`, the values that were `varied`, `dir` in the sweep's folder, and the `config` as it is stored."""
 
 _RESERVED = ("plans", "logs", "launcher", "..")
 

@@ -92,3 +92,12 @@ def test_keys_for_an_object_from_python_are_refused_or_honoured():
     data = mine.Named([3, 4, 5])
     assert "model.width does not apply" in refusal("model.width=3", model=mine.Net(), data=data)
     assert train("data.classes=scan", model=mine.Net(), data=data).summary["status"] == "finished"
+
+
+def test_a_tensor_data_sets_own_length_counts():
+    class FirstTen(TensorDataset):
+        def __len__(self):
+            return 10
+
+    points = mine.Points()
+    assert sum(train(model=mine.Net(), data=FirstTen(points.x, points.y)).summary["samples"].values()) == 10
