@@ -174,7 +174,7 @@ def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> t
 def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
     """Finds now what would otherwise stop the run, or make its validation random."""
     first = sets[0]
-    streams = streams_of(first.steps)
+    streams = streams_of(first.steps).values()
     before = [stream.state() for stream in streams]
     shape = list(first.pixels(0).shape)
     if before != [stream.state() for stream in streams]:
