@@ -5,12 +5,12 @@ import fcntl
 import math
 import os
 import tempfile
-from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
+from exptrain import cgroups
+
 _TOPOLOGY = Path("/sys/devices/system/cpu")
-_CGROUPS = Path("/sys/fs/cgroup")
 _limit: ContextVar[float] = ContextVar("limit", default=math.inf)
 
 
@@ -50,26 +50,14 @@ def granted_cores() -> int:
     )
 
 
-def cpu_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
+def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> float:
     quotas = [math.inf]
-    for folder in cgroup_folders("cpu", root, membership):
+    for folder in cgroups.cgroup_folders("cpu", root, membership):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
                 quotas.append(quota / period if quota > 0 else math.inf)
     return min(quotas)
-
-
-def cgroup_folders(
-    controller: str, root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")
-) -> Iterator[Path]:
-    """Our control group and those above it, in version 1 and 2. Any of them may set a limit."""
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                yield from (root / controllers / step for step in (group, *group.parents))
 
 
 def claim(count: int) -> list[int]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from exptrain.cgroups import cgroup_folders
 from exptrain.errors import ConfigError
-from exptrain.launch.cores import cgroup_folders
 from exptrain.strategies.base import Strategy
 
 _GB = 1 << 30

@@ -145,6 +145,7 @@ def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fi
         "split": splitter,
         "task": fitted.task if fitted else settings.task.kind,
         "fitted": fitted,
+        "collate": settings.loader.collate,
         "dtype": dtype_of(settings),
         "model_needs_sizes": FROM_DATA in settings.model.values(),
         "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
