@@ -39,7 +39,9 @@ def newest_whole(paths: list[Path], notes: list[str]) -> Saved | None:
             raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
         return saved
     if paths:
-        raise ConfigError(f"Every checkpoint in {paths[0].parent} is damaged. Remove them to train from the start.")
+        raise ConfigError(
+            f"Every checkpoint in {paths[0].parent} is damaged. best.pt is kept; to train on, start a new run."
+        )
     return None
 
 

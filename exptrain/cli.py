@@ -142,13 +142,14 @@ def compare(parser: Parser, words: list[str]) -> None:
 def evaluate(parser: Parser, words: list[str]) -> None:
     parser.description = "Prints the best model's test metrics as one JSON object."
     parser.add_argument("folder", metavar="DIR")
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.path=new.csv split.test=1.0")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.path=new.csv")
     options = parser.parse_args(words)
     from exptrain.files import as_json
     from exptrain.saved import SavedRun
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no JSON.
-        metrics = SavedRun(options.folder, options.overrides).test_metrics()
+        metrics, notes = SavedRun(options.folder, options.overrides).test_metrics()
+        print(*notes, sep="\n")
     print(as_json(metrics))
 
 

@@ -60,8 +60,8 @@ class Folder:
     @classmethod
     def open(cls, path: str | Path) -> Self:
         folder = cls(path)
-        if not folder.is_taken:
-            raise ConfigError(f"{path} is not a {cls.kind}'s folder: it has no {cls.summary_name}.")
+        if not folder.is_ours:
+            raise ConfigError(f"{path} is not a {cls.kind}'s folder: it has no {cls.summary_name} of exptrain's.")
         if (found := folder.summary().get("format")) != FORMAT:
             raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
         folder.mark_if_dead()
@@ -70,6 +70,12 @@ class Folder:
     @property
     def is_taken(self) -> bool:
         return (self.path / self.summary_name).exists()
+
+    @property
+    def is_ours(self) -> bool:
+        """Other programs write files of that name too."""
+        summary = self.summary() if self.is_taken else None
+        return isinstance(summary, dict) and {"format", "status"} <= summary.keys()
 
     def locked(self) -> contextlib.AbstractContextManager[bool]:
         return held_lock(self.path, _LOCK_PATIENCE_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import glob
 import importlib
 import inspect
 import sys
@@ -14,17 +15,23 @@ from torch import Tensor, nn
 
 from exptrain.config import targets
 from exptrain.config.amend import amend
+from exptrain.config.overrides import Override
+from exptrain.config.settings import Settings
 from exptrain.data.base import Fitted
 from exptrain.data.batches import cast
 from exptrain.data.queries import Queries
 from exptrain.errors import ConfigError
 from exptrain.flags import StopFlag
 from exptrain.folder import RunFolder
+from exptrain.process import isolated
 from exptrain.training.evaluation import evaluate
 from exptrain.training.feed import Feed
+from exptrain.training.fingerprint import fingerprint, refuse_other_data
 from exptrain.training.job import build_job, dtype_of, in_precision
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
+
+_OF_THE_OLD_DATA = ("val_path", "test_path", "list")
 
 
 class SavedRun:
@@ -33,6 +40,7 @@ class SavedRun:
         if not (self.folder.path / "best.pt").exists():
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
         self.settings = amend(self.folder.config(), overrides).settings
+        self._typed = {Override.parse(word).key for word in overrides}
         saved = self.folder.read("preprocessing.json")
         self.fitted, self._sizes = Fitted(saved["task"], saved["classes"], saved["data"]), saved["sizes"]
 
@@ -46,25 +54,42 @@ class SavedRun:
             model.load_state_dict(torch.load(self.folder.path / "best.pt", weights_only=True))
         return model.eval()
 
-    def test_metrics(self) -> dict[str, float]:
-        """On the data that the settings name, prepared with what was fitted in training."""
+    def test_metrics(self) -> tuple[dict[str, float], list[str]]:
+        """On the data that the settings name, prepared with what was fitted in training. Also returns notes."""
         if self.settings.choices["data"] == "python":
             raise ConfigError("This run got its data from Python, so no command can read it again.")
-        model = self.best_model()
+        model, settings = self.best_model(), self._settings_for_testing()
         with self._users_modules(), contextlib.chdir(self.folder.home()):
-            job = build_job(self.settings, {"model": model}, self.fitted)
+            job = build_job(settings, {"model": model}, self.fitted)
             if not len(job.data.test):
-                raise ConfigError("This run has no test part. Name new data with data.path=… split.test=1.0.")
+                raise ConfigError("This run has no test part. Name new data with data.path=….")
+            # Other rows in the same file would put training samples into the test part.
+            is_the_runs_own = not any(key.startswith(("data.", "split.", "trainer.precision")) for key in self._typed)
+            if is_the_runs_own and settings.trainer.check_data and (self.folder.path / "fingerprint.json").exists():
+                now = isolated(lambda: fingerprint(job, self.folder.path))
+                refuse_other_data(self.folder.read("fingerprint.json")["marks"], now)
             world = World()
             with targets.blamed_on("Evaluating"):
-                return evaluate(Worker.of(job, world, Feed(job, world), StopFlag(), print), "test") or {}
+                metrics = evaluate(Worker.of(job, world, Feed(job, world), StopFlag(), print), "test")
+        return metrics or {}, [*job.notes, f"Evaluated on {len(job.data.test):,} samples."]
+
+    def _settings_for_testing(self) -> Settings:
+        """A new `data.path` is scored whole, and without the run's own list and parts, unless the command says so."""
+        if "data.path" not in self._typed:
+            return self.settings
+        stale = [name for name in self.settings.data if name in _OF_THE_OLD_DATA and f"data.{name}" not in self._typed]
+        changes: dict[str, Any] = {"data": self.settings.data | dict.fromkeys(stale)}
+        if not any(key.startswith("split.") for key in self._typed):
+            changes["split"] = self.settings.split.model_copy(update={"test": 1.0})
+        return self.settings.model_copy(update=changes)
 
     def predict(self, source: str, output: Path) -> tuple[int, list[str]]:
         """Returns how many predictions were written, and notes on how the input was read."""
         if not output.absolute().parent.is_dir():
             raise ConfigError(f"--output {output}: there is no folder {output.parent}.")
-        if output.exists() and Path(source).exists() and output.samefile(source):
-            raise ConfigError(f"--output {output} would overwrite the input.")
+        named = [Path(match).resolve() for match in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
+        if output.exists() and any(output.resolve().is_relative_to(path) for path in named):
+            raise ConfigError(f"--output {output} would overwrite the input, or a file in it. Choose another name.")
         model, queries = self.best_model(), self._queries(source, output)
         with targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
             count = queries.write(self._answer(model, inputs) for inputs in queries.inputs)

@@ -7,11 +7,20 @@ from typing import Any
 from exptrain.config.packaged import with_later_keys
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import HIDDEN
+from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError
 
 _FREE = (
     *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
-    *("loader.workers", "loader.depth", "tracking.", "trainer.checkpoint_every_", "trainer.log_every_steps"),
+    *(
+        "loader.workers",
+        "loader.depth",
+        "tracking.uri",
+        "tracking.enabled",
+        "tracking.wait",
+        "trainer.checkpoint_every_",
+        "trainer.log_every_steps",
+    ),
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
 )
 
@@ -30,6 +39,12 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
             )
         if int(now) < int(was):  # type: ignore[arg-type]
             raise ConfigError(f"trainer.epochs can only grow when resuming, and this run has {was}.")
+
+
+def refuse_missing_logins(settings: Settings) -> None:
+    for key, value in flatten(settings.model_dump(exclude={"tracking"})):
+        if f"://{HIDDEN}@" in str(value) or f"={HIDDEN}" in str(value):
+            raise ConfigError(f"The login in {key} was not stored. Add {key}=… to the command again.")
 
 
 def has_more_to_do(before: dict[str, Any], after: dict[str, Any]) -> bool:

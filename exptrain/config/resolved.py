@@ -13,6 +13,9 @@ from exptrain.config.secrets import Redactor, may_be_secret, without_login
 from exptrain.config.settings import Settings, check
 from exptrain.errors import ConfigError
 
+# These shape the result and hold no credentials, so they are stored by value and cannot change unnoticed.
+_NEVER_SECRET = ("seed", "split.", "trainer.", "loader.", "optimizer.", "scheduler.")
+
 
 @dataclass(frozen=True)
 class Config:
@@ -52,7 +55,7 @@ def resolve(raw: dict[str, Any]) -> Config:
             value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
             raise ConfigError(f"{key}={written}: {str(error).splitlines()[0]}") from None
-        if any(may_be_secret(drawn) for _, drawn in read[reads_before:]):
+        if not key.startswith(_NEVER_SECRET) and any(may_be_secret(drawn) for _, drawn in read[reads_before:]):
             return value, without_login(written)
         return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else value
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -125,13 +124,13 @@ def _axis(composer: Composer, override: Override) -> Axis | None:
     parsed = OverridesParser.create(composer.loader).parse_override(override.for_hydra())
     if not parsed.is_sweep_override():
         return None
-    sweep = parsed.value()
-    if isinstance(sweep, IntervalSweep):
+    sweep: Any = parsed.value()
+    if parsed.is_interval_sweep():
         log = "log" in sweep.tags
         if not sweep.start < sweep.end or (log and sweep.start <= 0):
             raise ConfigError(f"{override}: the range must rise{', from above 0' * log}.")
         return Axis(override.key, low=sweep.start, high=sweep.end, log=log)
-    if isinstance(sweep, RangeSweep) and (not sweep.step or abs((sweep.stop - sweep.start) / sweep.step) > MOST_RUNS):
+    if parsed.is_range_sweep() and (not sweep.step or abs((sweep.stop - sweep.start) / sweep.step) > MOST_RUNS):
         raise ConfigError(f"{override} has over {MOST_RUNS:,} values. To search it, write int(interval(LOW,HIGH)).")
     values = tuple(parsed.sweep_string_iterator())
     if not values:

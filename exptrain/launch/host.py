@@ -49,6 +49,8 @@ class Host:
         isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
         job = build_job(config.settings, given)
         self._saved = newest_whole(folder.checkpoints(), job.notes)
+        if not self._saved and folder.summary()["steps"]:
+            raise ConfigError(f"{folder.path} has lost its checkpoints. best.pt is kept; to train on, start a new run.")
         if self._saved:
             refuse_changes(self._saved["config"], config.stored)
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):

@@ -1,17 +1,16 @@
 """The two ways into a run: a new folder, or one that holds it already."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from exptrain.config.amend import amend
-from exptrain.config.changes import has_more_to_do, refuse_changes
-from exptrain.config.resolved import Config, flatten
-from exptrain.config.secrets import HIDDEN, without_login
-from exptrain.errors import ConfigError, ExptrainError, TrainingError
-from exptrain.folder import RunFolder, Summary
+from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
+from exptrain.config.resolved import Config
+from exptrain.config.secrets import without_login
+from exptrain.errors import ConfigError, TrainingError
+from exptrain.folder import FORMAT, RunFolder, Summary
 from exptrain.run.record import first_summary
 from exptrain.run.runner import Runner
 from exptrain.run.signals import Signals
@@ -38,19 +37,27 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
             raise
 
 
-def run_in_sweep(config: Config, path: Path, uri: str | None, membership: dict[str, Any]) -> None:
-    """Starts or continues one of a sweep's runs. The sweep does the tracking, and reads the end from the folder."""
+def run_in_sweep(
+    config: Config, path: Path, uri: str | None, membership: dict[str, Any], sibling: RunFolder | None
+) -> None:
+    """Starts or continues one of a sweep's runs, on the same files as `sibling`. The sweep does the tracking."""
     folder = RunFolder.create(path, renumber=False)
-    with Signals() as signals, folder.locked(), contextlib.suppress(ExptrainError):
+    with Signals() as signals, folder.locked():
         if not folder.is_taken:
             folder.write_config(config.stored)
             folder.write("summary.json", first_summary(config, uri) | {"sweep": membership})
+        is_new = not folder.summary()["workers"]
+        if is_new and sibling:
+            marks = sibling.read("fingerprint.json")["marks"]
+            of_files = {what: mark for what, mark in marks.items() if " in data." in what}
+            folder.write("fingerprint.json", {"format": FORMAT, "marks": of_files})
         try:
             Runner(config, folder, None, {}, signals, quiet=True).run()
-        except ConfigError as error:
-            folder.write("summary.json", folder.summary() | {"status": "failed", "error": str(error)})
-        except TrainingError as error:
+        except (ConfigError, TrainingError) as error:
             (folder.logs / "failure.log").write_text(f"{error.details}{error}\n")
+            if is_new:
+                folder.write("summary.json", folder.summary() | {"status": "failed", "error": str(error)})
+            raise
 
 
 def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, Any], quiet: bool) -> Summary:
@@ -61,9 +68,7 @@ def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, A
             raise ConfigError(f"This run got its {group} from Python. Pass it again: exptrain.resume(DIR, {group}=…).")
         if config.settings.choices[group] != "python" and group in given:
             raise ConfigError(f"This run builds its {group} from its config, so resume takes no {group}=.")
-    for key, value in flatten(config.settings.model_dump(exclude={"tracking"})):
-        if f"://{HIDDEN}@" in str(value) or f"={HIDDEN}" in str(value):
-            raise ConfigError(f"The login in {key} was not stored. Add {key}=… to the command again.")
+    refuse_missing_logins(config.settings)
     uri = uri_on_return(config, folder.summary()["mlflow"]["tracking_uri"], overrides)
     return _resume(folder, config, uri, given, quiet)
 

@@ -69,7 +69,8 @@ class Comparison:
         self.keys = [key for key in entries[0].settings if key not in _REPEATS] if entries else []
         bests = [best for entry in entries if (best := entry.summary["best"]) and best["metric"]]
         monitored = Counter((best["metric"], best["mode"]) for best in bests).most_common(1)
-        self.metric, mode = monitored[0][0] if monitored else ("val/loss", "min")
+        metric, mode = monitored[0][0] if monitored else ("val/loss", "min")
+        self.metric = str(metric)
         self._sign = 1 if mode == "min" else -1
         self.entries = sorted(entries, key=lambda entry: self._place(entry.status, entry.value(self.metric)))
         members: dict[tuple[str, ...], list[Entry]] = {}
@@ -82,8 +83,8 @@ class Comparison:
 
     @property
     def best(self) -> Entry | None:
-        """The best run of the best settings, if any run has a model."""
-        return next((e for group in self.groups for e in group.entries if (e.folder.path / "best.pt").exists()), None)
+        """The best run of the best settings, if any run was validated."""
+        return next((e for group in self.groups for e in group.entries if e.value(self.metric) is not None), None)
 
     def columns(self) -> list[str]:
         names = (f"{part}/{name}" for part in ("val", "test") for entry in self.entries for name in entry.summary[part])
@@ -105,7 +106,7 @@ def find_runs(paths: list[str]) -> list[RunFolder]:
 def _runs_under(path: Path, depth: int) -> list[RunFolder]:
     if SweepFolder(path).is_taken:
         return SweepFolder.open(path).runs()
-    if RunFolder(path).is_taken:
+    if RunFolder(path).is_taken and (depth == _DEEPEST or RunFolder(path).is_ours):
         return [RunFolder.open(path)]
     if not depth or not path.is_dir() or not os.access(path, os.R_OK):
         return []

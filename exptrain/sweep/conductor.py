@@ -4,13 +4,14 @@ import contextlib
 import functools
 import shlex
 import signal
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from exptrain.config.changes import has_more_to_do
 from exptrain.config.resolved import Config
-from exptrain.errors import Interrupted, TrainingError
+from exptrain.errors import ExptrainError, Interrupted, TrainingError
 from exptrain.failure import Failure
 from exptrain.folder import RunFolder, SweepFolder
 from exptrain.run.signals import Signals
@@ -27,15 +28,30 @@ from exptrain.tracking.tracker import Tracker
 _LOOK_SECONDS = 0.05
 
 
-def train_planned(path: Path, configs: dict[int, Config], number: int) -> None:
+def train_planned(path: Path, number: int, config: Config, sibling: RunFolder | None) -> None:
     folder = SweepFolder(path)
     plan, summary = folder.plan(number), folder.summary()
-    membership = {key: summary[key] for key in ("id", "name", "started")} | {
-        "run_name": plan["name"],
-        "varied": plan["varied"],
-    }
+    membership = {key: summary[key] for key in ("id", "name", "started")}
+    membership |= {"run_name": plan["name"], "varied": plan["varied"]}
     with contextlib.chdir(folder.home()):
-        run_in_sweep(configs[number], path / plan["dir"], summary["mlflow"]["tracking_uri"], membership)
+        run_in_sweep(config, path / plan["dir"], summary["mlflow"]["tracking_uri"], membership, sibling)
+
+
+class _Delegated:
+    """The runs as another launcher calls them, perhaps one after the other in this very process."""
+
+    def __init__(self, works: dict[int, Callable[[], None]]) -> None:
+        self._works, self._is_stopped = works, False
+
+    def __call__(self, number: int) -> None:
+        try:
+            if not self._is_stopped:
+                self._works[number]()
+        except Interrupted as error:  # The run took a signal that was meant for the whole sweep.
+            self._is_stopped = True
+            signal.raise_signal(error.exit_status - 128)
+        except ExptrainError as error:
+            print(f"run {number}: {error}", file=sys.stderr)
 
 
 class Conductor:
@@ -46,6 +62,8 @@ class Conductor:
         self._board = Board(total)
         self._runs: dict[int, RunFolder] = {}
         self._queued: dict[int, Config] = {}
+        self._first_on_data: dict[str, RunFolder] = {}
+        self._data_of: dict[int, str] = {}
         self._pruning: set[int] = set()
         self._study: Study | None = None
         self._began = time.monotonic() - folder.summary()["seconds"]
@@ -59,7 +77,8 @@ class Conductor:
         """Queues a run, unless it has come to its end before."""
         number = plan["number"]
         run = self._runs[number] = RunFolder(self._folder.path / plan["dir"])
-        self._board.lines[number] = Line(plan["name"])
+        self._board.lines[number], self._data_of[number] = Line(plan["name"]), str(config.stored["data"])
+        self._note_data(number)
         status = RunFolder.open(run.path).summary()["status"] if run.is_taken else None
         has_more = status == "finished" and has_more_to_do(run.config(), config.stored)
         is_over = (status == "finished" and not has_more) or (status and run.summary().get("pruned"))
@@ -90,7 +109,7 @@ class Conductor:
         for number in self._queued:
             self._tracker.watch(self._runs[number])
         try:
-            launch(list(self._queued), functools.partial(train_planned, self._folder.path, self._queued))
+            launch(list(self._queued), _Delegated({number: self._work_for(number) for number in self._queued}))
         finally:
             for number in self._queued:
                 self._note_end(number, None)
@@ -101,7 +120,7 @@ class Conductor:
         failed = {number: line for number, line in board.lines.items() if line.state == "failed"}
         is_complete = board.count("finished") + board.count("pruned") + len(failed) == self._total
         comparison = Comparison(self._folder.runs())
-        if is_complete and comparison.best:
+        if is_complete and board.count("finished"):
             report(comparison, self._folder.path, screen)
         best = comparison.best and {
             "name": comparison.best.name,
@@ -135,12 +154,22 @@ class Conductor:
             if (fitting := next((pair for pair in needs if pair[1] <= launcher.free), None)) is None:
                 break
             number, cores = fitting
-            launcher.launch(number, cores, functools.partial(train_planned, self._folder.path, self._queued, number))
+            launcher.launch(number, cores, self._work_for(number))
             del self._queued[number]
             self._tracker.watch(self._runs[number])
             self._board.lines[number].state = "running"
             self._board.announce(number)
         return bool(launcher.running)
+
+    def _work_for(self, number: int) -> Callable[[], None]:
+        sibling = self._first_on_data.get(self._data_of[number])
+        return functools.partial(train_planned, self._folder.path, number, self._queued[number], sibling)
+
+    def _note_data(self, number: int) -> None:
+        """Runs with the same `data` settings must find the same files, or their comparison would mean nothing."""
+        run = self._runs[number]
+        if (run.path / "preprocessing.json").exists() and (run.path / "fingerprint.json").exists():
+            self._first_on_data.setdefault(self._data_of[number], run)
 
     def _add_trial(self, number: int) -> None:
         plan, config = self._propose(number)
@@ -168,7 +197,8 @@ class Conductor:
         if summary is None:
             line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
             return
-        if failure and summary["status"] != "finished":
+        self._note_data(number)
+        if failure and failure.death and summary["status"] != "finished":
             summary |= {"status": "failed", "error": failure.cause}
             run.write("summary.json", summary)
         elif number in self._pruning and summary["status"] == "interrupted":
@@ -176,6 +206,8 @@ class Conductor:
             run.write("summary.json", summary)
         line.update(summary)
         line.state = "pruned" if summary.get("pruned") else summary["status"]
+        if failure and not failure.death:
+            line.state, line.error = "failed", failure.cause  # Perhaps a refusal, which leaves the folder as it was.
         if self._study and line.state != "interrupted" and self._study.is_open(number):
             self._study.should_prune(number, run)  # Its last validations, which later trials are measured against.
             self._study.tell(number, summary)

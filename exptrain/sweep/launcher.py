@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from exptrain.config.settings import Settings
+from exptrain.errors import Interrupted
 from exptrain.failure import Failure
 from exptrain.launch.cores import granted_cores, limit_cores
 from exptrain.process import Child, with_messages
@@ -45,12 +46,13 @@ class CoreLauncher:
     def launch(self, number: int, cores: int, work: Callable[[], None]) -> None:
         def within_our_cores(_: object) -> None:
             limit_cores(self.cores)
-            work()
+            with contextlib.suppress(Interrupted):  # Its folder says so.
+                work()
 
-        self._running[number] = _Launched(Child(f"run {number}", within_our_cores), cores)
+        self._running[number] = _Launched(Child(f"run {number}", within_our_cores, sign_errors=False), cores)
 
     def ended(self, seconds: float) -> dict[int, Failure | None]:
-        """Waits up to `seconds` for runs to end. A failure is one that the run could not write down itself."""
+        """Waits up to `seconds` for runs to end."""
         ready = with_messages([launched.child for launched in self._running.values()], seconds)
         outcomes = {}
         for number in [number for number, launched in self._running.items() if launched.child in ready]:

@@ -11,7 +11,7 @@ from exptrain.config import targets
 from exptrain.config.compose import Composer
 from exptrain.config.groups import GROUPS
 from exptrain.config.resolved import Config
-from exptrain.config.secrets import without_login
+from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError
 
 Plan = dict[str, Any]
@@ -81,9 +81,9 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
                     with targets.blamed_on("optimizer", quiet=True):
                         targets.bind(spec, key)([torch.zeros(2, 2)])
                 if key == "data" and isinstance(path := spec.get("path"), str) and not set(path) & set("*?["):
-                    existing(path)
+                    existing(path, source=spec.get("source"))
         except ConfigError as error:
-            raise ConfigError(f"{name}: {error}") from None
+            raise ConfigError(Redactor(config.from_environment)(f"{name}: {error}")) from None
 
 
 def refuse_shared_folders(plans: Iterable[Plan]) -> None:

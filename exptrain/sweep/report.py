@@ -46,7 +46,7 @@ def report(comparison: Comparison, folder: Path, screen: Screen) -> None:
 
 def _table(comparison: Comparison) -> Table:
     """Shows the monitored metric, and the one that people quote beside it."""
-    names = [column.removeprefix("val/") for column in comparison.columns() if column.startswith("val/")]
+    names = [column.partition("/")[2] for column in comparison.columns() if "/" in column]
     quoted = next((name for name in ("accuracy", "psnr", "mse") if name in names), names[0])
     wanted = (comparison.metric, f"val/{quoted}", f"test/{quoted}", "seconds", "samples_per_s")
     columns = [column for column in comparison.columns() if column in wanted]

@@ -6,6 +6,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from exptrain import seeds
@@ -26,7 +27,7 @@ class _NoLock:
         pass
 
 
-def direction_of(settings: Settings) -> str:
+def direction_of(settings: Settings) -> StudyDirection:
     if settings.split.val == 0:
         raise ConfigError("search.trials needs a validation part to choose by. Raise split.val.")
     modes = {f"val/{name}": mode for task in TASKS.values() for name, mode in task.modes.items()}
@@ -34,7 +35,7 @@ def direction_of(settings: Settings) -> str:
         raise ConfigError(
             f"Say whether {settings.trainer.monitor} should be low or high, with trainer.mode=min or max."
         )
-    return f"{mode}imize"
+    return StudyDirection.MINIMIZE if mode == "min" else StudyDirection.MAXIMIZE
 
 
 class Study:

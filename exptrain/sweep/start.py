@@ -1,22 +1,24 @@
 """The two ways into a sweep: a new folder, or one that holds it already."""
 
 import contextlib
+import dataclasses
 import functools
 import shlex
 import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from exptrain.config.amend import amend
-from exptrain.config.changes import refuse_changes
+from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.errors import ConfigError
-from exptrain.folder import FORMAT, Summary, SweepFolder
+from exptrain.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.run.signals import Signals
 from exptrain.sweep import plans
 from exptrain.sweep.launcher import CoreLauncher
@@ -48,36 +50,34 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
         if folder.is_taken or (folder.path / "summary.json").exists():
             resume = shlex.join(["exptrain", "resume", str(folder.path)])
             raise ConfigError(f"{folder.path} is in use. Choose another hydra.sweep.dir, or go on with: {resume}")
+        for run in {path.parent for name in ("summary.json", "*.pt") for path in folder.path.glob(f"*/{name}")}:
+            raise ConfigError(f"{run} holds a run or a model already. Choose another hydra.sweep.dir.")
+        for plan, _ in planned:
+            RunFolder(folder.path / plan["dir"]).refuse_if_used()
         for stale in folder.path.glob("plans/[0-9]*.json"):  # From a start that was killed.
             stale.unlink()
         for plan, _ in planned:
-            if (folder.path / plan["dir"] / "summary.json").exists():
-                raise ConfigError(f"{folder.path / plan['dir']} already holds a run. Choose another hydra.sweep.dir.")
             folder.write_plan(plan)
-        folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri))
+        space = _space(composer, sweep) if sweep.search.trials else None
+        folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
         _conduct(folder, sweep, composer, planned, example, uri, signals)
 
 
 def resume_sweep(path: str, overrides: Sequence[str]) -> None:
     """The runs keep the configs that they were planned with, whatever has happened to the YAML files since."""
     folder = SweepFolder.open(path)
-    of_runs = [word for word in overrides if not Override.parse(word).key.startswith(("search.", "hydra.", "hydra/"))]
+    of_runs = [word for word in overrides if not _is_of_the_sweep(word)]
     with Signals() as signals, folder.locked():
-        summary, planned = folder.summary(), []
-        for plan in folder.plans():
-            config = amend(plan["config"], of_runs)
-            refuse_changes(plan["config"], config.stored)
-            planned.append((plan | {"config": config.stored}, config))
-        config_dir, command = summary["config_dir"], [*summary["command"], *overrides]
+        summary = folder.summary()
+        planned = [_amended(folder, plan, of_runs) for plan in folder.plans()]
+        config_dir, command, space = summary["config_dir"], [*summary["command"], *overrides], summary["search"]
         with contextlib.chdir(folder.home()):
-            composer = Composer(config_dir if summary["search"] or Path(config_dir or ".").is_dir() else None)
-            # A grid is all in the plans, so only the launcher is read again.
-            sweep = read_sweep(
-                composer, [w for w in command if summary["search"] or w.lstrip("+").startswith(("hydra", "search."))]
-            )
+            # A grid is all in the plans, so only its launcher is read again.
+            composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)
+            sweep = read_sweep(composer, [word for word in command if space or _is_of_the_sweep(word)])
+            if space:
+                _refuse_other_search(space, _space(composer, sweep))
             example = planned[0][1] if planned else plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
-            if bool(sweep.search.trials) != summary["search"]:
-                raise ConfigError("search.trials cannot turn a grid into a search, or a search into a grid.")
             plans.import_once()
             plans.check_targets((plan["name"], config) for plan, config in planned)
         uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], of_runs)
@@ -85,6 +85,35 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
             folder.write_plan(plan)
         folder.write("sweep.json", summary | {"command": [without_login(word) for word in command]})
         _conduct(folder, sweep, composer, planned, example, uri, signals)
+
+
+def _is_of_the_sweep(word: str) -> bool:
+    return Override.parse(word).key.startswith(("search.", "hydra.", "hydra/"))
+
+
+def _amended(folder: SweepFolder, plan: Plan, words: list[str]) -> tuple[Plan, Config]:
+    for key in {Override.parse(word).key for word in words} & plan["varied"].keys():
+        raise ConfigError(f"{key} is what this sweep varies, so it cannot be set for all its runs.")
+    config, run = amend(plan["config"], words), RunFolder(folder.path / plan["dir"])
+    refuse_changes(run.config() if run.is_taken else plan["config"], config.stored)
+    refuse_missing_logins(config.settings)
+    return plan | {"config": config.stored}, config
+
+
+def _space(composer: Composer, sweep: Sweep) -> dict[str, Any]:
+    """What a search's trials are drawn from: its axes, and the config around them."""
+    if not sweep.search.trials:
+        raise ConfigError("This sweep is a search, so search.trials needs a number.")
+    config = plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
+    return {"axes": [without_login(str(dataclasses.astuple(axis))) for axis in sweep.axes], "config": config.stored}
+
+
+def _refuse_other_search(before: dict[str, Any], now: dict[str, Any]) -> None:
+    if before["axes"] != now["axes"]:
+        raise ConfigError("search.space cannot change when resuming. Put it back, or start a new search.")
+    refuse_changes(before["config"], now["config"])
+    if has_more_to_do(before["config"], now["config"]):
+        raise ConfigError("trainer.epochs and trainer.patience cannot change in a search, whose trials are compared.")
 
 
 def _conduct(
@@ -137,7 +166,6 @@ def _first_summary(
         "directory": str(Path.cwd()),
         "command": [without_login(word) for word in words],
         "config_dir": config_dir and str(Path(config_dir).absolute()),
-        "search": bool(sweep.search.trials),
         "best": None,
         "experiment": str(tracking["experiment"]),
         "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},

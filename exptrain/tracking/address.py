@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -32,9 +33,8 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
     if given and HIDDEN not in given:
         return resolve_uri(given)
     is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists())
-    if is_gone or without_login(os.environ.get("MLFLOW_TRACKING_URI", "")) == recorded:
-        return resolve_uri(None)
-    return usable_without_login(recorded or "")
+    bare, in_environment = usable_without_login(recorded or ""), os.environ.get("MLFLOW_TRACKING_URI", "")
+    return resolve_uri(None) if is_gone or usable_without_login(without_login(in_environment)) == bare else bare
 
 
 def resolve_uri(given: str | None) -> str:
@@ -45,13 +45,18 @@ def resolve_uri(given: str | None) -> str:
         if path.is_dir():
             raise ConfigError(f"tracking.uri: {path} is a folder. Name a file in it, such as mlflow.db.")
         return sqlite_uri(path)
-    if uri.startswith(("file:", "sqlite:")) or not re.match(r"[\w+-]+://|databricks|arn:", uri):
+    if not _is_known_scheme(uri):
         source = "tracking.uri" if given else "MLFLOW_TRACKING_URI"
         raise ConfigError(
             f"{source}={without_login(uri)} is neither a database nor a server. "
             "Write sqlite:///path/to/mlflow.db or http://host:5000."
         )
     return uri
+
+
+def _is_known_scheme(uri: str) -> bool:
+    plugins = [plugin.name for plugin in metadata.entry_points(group="mlflow.tracking_store")]
+    return re.split(r"[:+]", uri)[0] in ("http", "https", "postgresql", "mysql", "mssql", "databricks", *plugins)
 
 
 def sqlite_uri(path: Path) -> str:

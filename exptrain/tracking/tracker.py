@@ -14,7 +14,7 @@ from exptrain.failure import Failure
 from exptrain.flags import StopFlag
 from exptrain.folder import Folder
 from exptrain.process import Channel, Child, Done, redirect_output
-from exptrain.tracking.address import resolve_uri, sqlite_path
+from exptrain.tracking.address import DEFAULT_STORE, sqlite_path, sqlite_uri
 
 _ROUND_SECONDS = 3
 _LAST_TRIES = 3
@@ -120,5 +120,5 @@ def _forward(runner: Channel, inbox: "queue.SimpleQueue[Any]") -> None:
 def _how_to_look(uri: str) -> str:
     if uri.startswith("http"):
         return f"at {without_login(uri)}"
-    is_usual = not os.environ.get("MLFLOW_TRACKING_URI") and uri == resolve_uri(None)
+    is_usual = uri == (os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(DEFAULT_STORE))
     return "with: exptrain ui" + ("" if is_usual else f" --uri {shlex.quote(without_login(uri))}")

@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
@@ -49,21 +49,25 @@ def fingerprint(job: Job, run_folder: Path) -> Fingerprint:
 
 
 def refuse_other_data(before: Fingerprint, now: Fingerprint) -> None:
-    """Files that came or went show in the samples, so only what both have is compared."""
-    for what, (checksum, projection, norm) in now.items():
-        old_checksum, old_projection, _ = before.get(what, now[what])
-        if checksum != old_checksum or abs(projection - old_projection) > _ROUNDING * norm:
-            raise ConfigError(
-                f"The data has changed since this run began: {what}. Put the old data back, or name where it is "
-                "now. If you know that it is the same, add trainer.check_data=false."
-            )
+    """New files, such as a cache, do not count: if they are samples, that shows in the number of samples."""
+    changed = [what for what in now if what in before and _differ(before[what], now[what])]
+    if now and (gone := [what for what in before if " in data." in what and what not in now]):
+        changed.append(f"{gone[0]} is gone")
+    if changed:
+        raise ConfigError(
+            f"The data has changed since training began: {changed[0]}. Put the old data back, or name where it is "
+            "now. If you know that it is the same, add trainer.check_data=false."
+        )
+
+
+def _differ(old: list[float], new: list[float]) -> bool:
+    return old[0] != new[0] or abs(old[1] - new[1]) > _ROUNDING * new[2]
 
 
 def _row_arrays(dataset: Any) -> Iterator[Any]:
     held = list(attributes(dataset))
-    lengths = {len(dataset)} | {
-        len(inner) for inner in held if isinstance(inner, torch.utils.data.Dataset) and hasattr(inner, "__len__")
-    }
+    inner = (value for value in held if isinstance(value, torch.utils.data.Dataset))
+    lengths = {len(dataset)} | {len(value) for value in inner if isinstance(value, Sized)}
     for value in held:
         is_array = isinstance(value, torch.Tensor) or type(value) is np.ndarray  # A memmap counts as a file.
         if is_array and value.ndim and len(value) in lengths:

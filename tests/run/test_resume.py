@@ -177,6 +177,8 @@ def test_data_that_changed_is_refused_and_data_that_moved_is_not(kind):
     x, y = torch.load("rows/077.pt")
     torch.save([x + 0.01, y], "rows/077.pt")
     assert "The data has changed" in refused_resume()
+    Path("rows/077.pt").rename("rows/077b.pt")
+    assert "The data has changed" in refused_resume()
     assert_close(resume("data.train.root=moved").weights(), unbroken.weights(), 0)
 
 
@@ -270,3 +272,16 @@ def test_a_short_soak():
         [sys.executable, "-m", "benchmarks.soak", "--moments", "12"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_run_without_its_checkpoints_keeps_its_best_model():
+    shutil.rmtree(killed().dir / "checkpoints")
+    assert "lost its checkpoints" in refused_resume()
+
+
+def test_a_seed_from_the_environment_is_kept(monkeypatch):
+    unbroken = train(*dying("seed=1234567", "model.dropout=0.3", visit=0))
+    monkeypatch.setenv("JOB", "1234567")
+    killed("seed=${oc.env:JOB}", "model.dropout=0.3")
+    monkeypatch.setenv("JOB", "7654321")
+    assert_close(resume().weights(), unbroken.weights(), 0)

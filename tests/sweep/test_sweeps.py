@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import shutil
 import signal
 import statistics
 from pathlib import Path
@@ -224,3 +225,41 @@ def test_compare_shows_only_what_was_set_and_keeps_text_as_text(capsys):
     assert list(rows[0])[:5] == ["rank", "strategy", "optimizer", "model.journal", "runs"]
     assert {row["model.journal"] for row in rows} == {"'=1+[b]$x_$", "seen"}
     assert cli.main(["compare", "absent"]) == 2
+
+
+def test_a_sweep_leaves_other_folders_alone():
+    before = train(*own(), "hydra.run.dir=sweep/0").summary
+    assert "holds a run" in finish(*SWEEP, "search.trials=2", "seed=0,1", status=2)
+    assert Run("sweep/0").summary == before
+
+
+def test_a_resumed_sweep_does_not_mix_data_or_spoil_finished_runs():
+    Path("rows.csv").write_text("x,y\n" + "".join(f"{row},{row % 7 / 3}\n" for row in range(50)))
+    words = ["-m", "data=table", "data.path=rows.csv", "data.targets=y", "tracking.enabled=false", "seed=0,1"]
+    finish(*words, "hydra.sweep.dir=sweep", "trainer.epochs=1")
+    shutil.rmtree("sweep/1")
+    Path("rows.csv").write_text(Path("rows.csv").read_text().replace("\n7,", "\n8,"))
+    assert finish("resume", "sweep", "trainer.epochs=2", status=1).split("runs failed")[1].count("has changed") == 2
+    assert [run.summary["status"] for run in runs()] == ["finished", "failed"]
+    assert "varies" in finish("resume", "sweep", "seed=3", status=2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"), [("0.3", "0.4", "optimizer.momentum"), ("2]", "2, 3]", "search.space")]
+)
+def test_a_search_whose_recipe_was_edited_is_refused(old, new, named):
+    (recipe := Path("conf/experiment/tune.yaml")).parent.mkdir(parents=True)
+    recipe.write_text("# @package _global_\noptimizer: {momentum: 0.3}\nsearch: {trials: 1, space: {seed: [1, 2]}}\n")
+    finish(*SWEEP, "--config-dir", "conf", "+experiment=tune")
+    assert "trainer.epochs" in finish("resume", "sweep", "trainer.epochs=5", status=2)
+    recipe.write_text(recipe.read_text().replace(old, new))
+    assert named in finish("resume", "sweep", "search.trials=2", status=2)
+
+
+def test_ctrl_c_stops_a_sweep_under_hydras_own_launcher():
+    words = [word for word in SWEEP if not word.startswith("hydra.launcher")]
+    command = Command(*words, "hydra/launcher=basic", "seed=0,1,2", "trainer.epochs=10000")
+    wait_until(lambda: Run("sweep/0").summary["steps"])
+    os.killpg(command.pid, signal.SIGINT)
+    assert command.wait(20) == 130
+    assert [run.summary["status"] for run in runs()] == ["interrupted"]

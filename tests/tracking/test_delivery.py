@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 
 import exptrain
 from exptrain import cli
-from exptrain.config.secrets import usable_without_login, without_login
+from exptrain.config.secrets import Redactor, usable_without_login, without_login
 from exptrain.tracking.store import open_store
 from exptrain.tracking.sync import sync_dead_runs
 from tests.harness import Command, Run, own, train, wait_until
@@ -123,3 +123,9 @@ def test_a_secret_from_the_environment_reaches_no_file_param_or_log(monkeypatch)
 def test_logins_are_hidden_and_nothing_else(uri, stored, usable):
     assert without_login(uri) == (stored or uri)
     assert usable_without_login(stored or uri) == (usable or uri.replace("password=x&", ""))
+
+
+def test_a_secret_is_hidden_in_the_forms_in_which_it_is_printed():
+    key = "-----BEGIN-----\nfirst\\hunter2\nsecond-hunter2"
+    shown = f"{key} {key!r} {json.dumps(key)} {' '.join(key.split())[:30]}"
+    assert "hunter2" not in Redactor({"KEY": key})(shown)
