@@ -7,4 +7,3 @@ targets: null
 memory_mb: null
 baseline: null
 source: null
-collate: ${loader.collate}

@@ -32,10 +32,7 @@ def find(path: str, suffixes: tuple[str, ...], source: str | None = None, key: s
         matches = glob.iglob(str(given.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
         names = [name for match in matches for name in _below(folder, match, suffixes, set())]
     else:
-        try:
-            folder = existing(path, key)
-        except ConfigError as error:
-            raise ConfigError(f"{str(error).strip()} {source or ''}") from None
+        folder = existing(path, key, source)
         names = list(_below(folder, "", suffixes, set()))
     if not names:
         raise ConfigError(f"{key}={path} has no file that ends in {', '.join(suffixes)}. {source or ''}")

@@ -91,7 +91,10 @@ def _task_of_arrays(targets: np.ndarray, task: str, place: Callable[[int], str],
     if targets.dtype.kind not in "biuf":
         raise ConfigError(f"{place(0)} has several texts as its target. Give one label, or a 0 or 1 for each label.")
     if task == "auto":
-        return "binary" if ((targets == 0) | (targets == 1)).all() and targets.any() else "regression"
+        if not (((targets == 0) | (targets == 1)).all() and targets.any()):
+            return "regression"
+        is_one_hot = targets.ndim == 2 and (targets.sum(1) == 1).all()
+        return "classification" if is_one_hot else "binary"
     if task == "binary":
         wrong, wanted = ((targets < 0) | (targets > 1)).reshape(len(targets), -1).any(1), "values from 0 to 1"
     elif task == "classification" and built_in:

@@ -16,6 +16,7 @@ import psutil
 import torch
 from pydantic import BeforeValidator
 
+from exptrain.cgroups import cgroup_folders
 from exptrain.errors import ConfigError, suggest
 
 
@@ -33,16 +34,16 @@ USUAL_NAMES = {
     "targets": {"y", "target", "targets", "label", "labels", "output", "outputs", "hr", "arr_1"},
 }
 _DEEPEST = 32
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
 
 
 @functools.cache
 def memory_limit() -> int:
     """In bytes: the machine's memory, or less where a container or Slurm grants less."""
     limits = [psutil.virtual_memory().total]
-    for file in _CONTAINER_LIMITS:
+    for file in (folder / name for folder in cgroup_folders("memory") for name in _LIMIT_FILES):
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
+            limits.append(int(file.read_text()))
     if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(granted):
         limits.append(int(granted) << 20)
     return min(limits)

@@ -15,6 +15,7 @@ from exptrain.data.array_paths import Found, find, listed
 from exptrain.data.array_targets import Meaning, interpret
 from exptrain.data.arrays import Name
 from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.own_parts import parts_by_name
 from exptrain.data.queries import Queries
 from exptrain.data.sample_files import SampleFiles, Samples
 from exptrain.data.split import Splitter
@@ -23,7 +24,6 @@ from exptrain.errors import ConfigError
 Names = builtins.list[str]  # `data.list` takes the built-in's name.
 
 _SUFFIXES = (".pt", ".pth", ".npz", ".npy")
-_PARTS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def read(
@@ -125,7 +125,8 @@ def _parts(
 ) -> tuple[tuple[Part, Part, Part], Groups | None]:
     """Subfolders named train, val and test are those parts. Any others are groups."""
     names = samples.files.found.names
-    part_of = [_PARTS.get(name.partition("/")[0].lower()) for name in names]
+    tops = [name.partition("/")[0].lower() for name in names]
+    part_of = list(map(parts_by_name(tops).get, tops))
     own: dict[str, torch.Tensor] = {}
     if "train" in part_of:
         if None in part_of:

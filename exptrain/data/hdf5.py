@@ -1,6 +1,7 @@
 """HDF5 files, which may be larger than memory."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,7 @@ from exptrain.data.arrays import Name
 from exptrain.data.base import Data, Fitted, Groups
 from exptrain.data.hdf5_names import AUTO, Contents
 from exptrain.data.hdf5_rows import Blocks, Hdf5Rows, Stored
+from exptrain.data.own_parts import parts_by_name
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -50,15 +52,20 @@ def read(
     ignored_label: int = -100,
 ) -> Data:
     folder, file_names = find(path, _SUFFIXES, source)
-    paths, buffer_bytes = [folder / name for name in file_names], int(buffer_mb * 1e6)
+    files, buffer_bytes = _files_by_part(folder, file_names), int(buffer_mb * 1e6)
+    paths = [folder / name for name in files["train"]]
     contents = Contents(paths[0])
     training = [contents.find("inputs", inputs), contents.find("targets", targets)]
-    names = {
-        "train": training,
-        "val": contents.pair("val", [val_inputs, val_targets], training),
-        "test": contents.pair("test", [test_inputs, test_targets], training),
-    }
-    pairs = {part: _pair(paths, pair, dtype) for part, pair in names.items() if pair}
+    pairs, notes = {"train": _pair(paths, training, dtype)}, []
+    for part, given in (("val", [val_inputs, val_targets]), ("test", [test_inputs, test_targets])):
+        if part in files and None not in given:
+            own_paths = [folder / name for name in files[part]]
+            pairs[part] = _pair(own_paths, _names_in(Contents(own_paths[0]), part, given, training), dtype)
+        elif pair := contents.pair(part, given, training):
+            pairs[part] = _pair(paths, pair, dtype)
+    if len(files) > 1:
+        used = "; ".join(f"{part} from {_some(pair[0].paths)}" for part, pair in pairs.items())
+        notes.append(f"Parts: {used}.")
     first = pairs["train"][0]
     shape = _sample_shape(first, shape)
     _check_parts_agree(pairs, shape, fitted)
@@ -75,7 +82,7 @@ def read(
     groups = None
     if len(paths) > 1:
         of_row = torch.arange(len(paths)).repeat_interleave(torch.from_numpy(np.diff(first.starts)))
-        groups = Groups([str(Path(name).with_suffix("")) for name in file_names], of_row)
+        groups = Groups([str(Path(name).with_suffix("")) for name in files["train"]], of_row)
     cut = split.cut(
         len(first),
         suggested=meaning.split,
@@ -85,13 +92,14 @@ def read(
         own_test="test" in pairs,
     )
     told = "; ".join(f"{part}: {own.name} and {other.name}" for part, (own, other) in pairs.items())
+    notes.append(f"Inputs of shape {shape} and targets are the data sets {told}.")
     return Data(
         *cut.of(datasets["train"], val=datasets.get("val"), test=datasets.get("test")),
         task=meaning.task,
         classes=meaning.classes,
         groups=groups,
         preprocessing=array_answers.input_record(shape if model_needs_sizes else None, first.dtype.kind == "f"),
-        notes=[f"Inputs of shape {shape} and targets are the data sets {told}.", *_on_blocks(datasets["train"].blocks)],
+        notes=notes + _on_blocks(datasets["train"].blocks),
     )
 
 
@@ -132,6 +140,36 @@ def read_queries(
         names = [f"{name}:{row}" for name, count in counts for row in range(count)]
     note = f"The inputs are the rows of {stored.name}; data.inputs names another data set."
     return array_answers.queries(batches(), output, fitted, collate=collate, names=names, notes=[note])
+
+
+def _files_by_part(folder: Path, names: list[str]) -> dict[str, list[str]]:
+    """By the names of the files, such as `test.h5` or `ply_train0.h5`, or of the subfolders that they lie in."""
+    words = [re.findall(r"[^\W\d_]+", name.partition("/")[0].lower()) for name in names]
+    part_of = parts_by_name(word for some in words for word in some)
+    files: dict[str, list[str]] = {}
+    for name, some in zip(names, words, strict=True):
+        parts = {part_of[word] for word in some if word in part_of}
+        files.setdefault(parts.pop() if len(parts) == 1 else "", []).append(name)
+    if "train" not in files or not files.keys() & {"val", "test"}:
+        return {"train": names}
+    if "" in files:
+        raise ConfigError(
+            f"{folder / files[''][0]} lies beside {files['train'][0]}, but is not named after one of the parts "
+            "train, val and test. Rename it or move it away."
+        )
+    return files
+
+
+def _names_in(contents: Contents, part: str, given: list[str | None], training: list[str]) -> list[str]:
+    """The data sets of a file that is a part by itself."""
+    return contents.pair(part, given, training) or [
+        name if name in contents.names else contents.find(key, None)
+        for key, name in zip(("inputs", "targets"), training, strict=True)
+    ]
+
+
+def _some(paths: list[Path]) -> str:
+    return f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else str(paths[0])
 
 
 def _pair(paths: list[Path], names: list[str], dtype: torch.dtype) -> tuple[Stored, Stored]:

@@ -28,6 +28,7 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value)
 Color = Literal["auto", "gray", "rgb"]
 
 _LARGEST_KEPT, _USUAL_SIZE = 256, (64, 64)
+_CLASSES_NAMED = 20
 
 
 @dataclass
@@ -73,6 +74,8 @@ def read(
     listed = {part: _list_classes(folder, notes) for part, folder in folders.items()}
     classes = list(fitted.classes or []) if fitted else list(listed["train"])
     task = _checked_task(task, classes, path)
+    more = f", and {len(classes) - _CLASSES_NAMED:,} more" if len(classes) > _CLASSES_NAMED else ""
+    notes.append(f"The classes are the folders {', '.join(classes[:_CLASSES_NAMED])}{more}.")
     labels = {part: _labels(by_class, classes, folders[part]) for part, by_class in listed.items()}
     files = {part: [file for some in by_class.values() for file in some] for part, by_class in listed.items()}
     cut = split.cut(

@@ -1,6 +1,6 @@
 """Finding the training, validation and test parts of data that comes cut into files or folders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from exptrain.data.paths import existing
@@ -13,12 +13,11 @@ _NAMES = {
 }
 
 
-def published(path: str, key: str, source: str | None) -> Path:
-    """The path, or an error that also says where the data is published."""
-    try:
-        return existing(path, key)
-    except ConfigError as error:
-        raise ConfigError(f"{str(error).strip()} {source or ''}".strip()) from None
+def parts_by_name(present: Iterable[str]) -> dict[str, str]:
+    """The part that each lower-case name stands for. `eval` is for validation, unless another `present` name is."""
+    parts = {name: part for part, names in _NAMES.items() for name in names}
+    has_val = any(parts.get(name) == "val" for name in present)
+    return parts | dict.fromkeys(("eval", "evaluation"), "test" if has_val else "val")
 
 
 def find_parts(
@@ -30,11 +29,12 @@ def find_parts(
     notes: list[str],
 ) -> dict[str, Path]:
     """By part: what the keys name, or else the entries of the folder `path` that are named after a part."""
-    root = published(path, "data.path", source)
+    root = existing(path, "data.path", source)
     entries = sorted(filter(is_part, root.iterdir())) if root.is_dir() else []
-    found = {}
-    for part, names in _NAMES.items():
-        named = [entry for entry in entries if (entry.name if entry.is_dir() else entry.stem).lower() in names]
+    names = [(entry.name if entry.is_dir() else entry.stem).lower() for entry in entries]
+    found, part_of = {}, parts_by_name(names)
+    for part in _NAMES:
+        named = [entry for entry, name in zip(entries, names, strict=True) if part_of.get(name) == part]
         if len(named) > 1:
             raise ConfigError(f"data.path={path} holds both {named[0].name} and {named[1].name}. Move one away.")
         if named:
@@ -44,7 +44,7 @@ def find_parts(
     parts = found if is_cut else {"train": root}
     for part, given in (("val", val_path), ("test", test_path)):
         if given is not None:
-            parts[part] = published(given, f"data.{part}_path", source)
+            parts[part] = existing(given, f"data.{part}_path", source)
     if len(parts) > 1 or is_cut:
         notes.append(f"Parts: {'; '.join(f'{part} from {place}' for part, place in parts.items())}.")
     return parts

@@ -1,5 +1,6 @@
 """Cuts rows into training, validation and test parts."""
 
+import heapq
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,14 +66,42 @@ class Splitter:
             if labels is None:
                 raise ConfigError("split=stratified needs one class for each sample. Use split=random.")
             order = _evenly_by_class(order, labels())
-        if is_kfold:
+        classes = labels if suggested == "stratified" else None
+        if is_kfold and groups and self._can_fold_groups(groups, order, test, classes):
+            folds = self.settings.folds or 1
+            by_group, test, _ = _by_whole_groups(order, groups, generator, test, 0, kept=folds)
+            rest = order[torch.isin(order, by_group[test:])]
+            is_ours = _fold_of_rows(groups.of_row[rest], folds, generator) == (self.settings.fold or 0)
+            order, val = torch.cat([by_group[:test], rest[is_ours], rest[~is_ours]]), int(is_ours.sum())
+        elif is_kfold:
             order, val = self._fold_first(order, test)
         elif self.kind == "group":
             order, test, val = _by_whole_groups(order, groups, generator, test, val)
         # The test part comes first, so that it stays the same when the other two change size.
         train = self._train_size(count, val, test)
         parts = order[: test + val + train].split([test, val, train])
+        if groups and self.kind in ("random", "stratified"):
+            members = [groups.of_row[rows].unique() for rows in parts]
+            if len(torch.cat(members).unique()) < sum(map(len, members)):
+                self._note(f"With split={self.kind}, groups span the parts; split=group keeps them apart.")
         return Cut(*(rows.sort().values for rows in reversed(parts)))
+
+    def _can_fold_groups(self, groups: Groups, order: Tensor, test: int, labels: Callable[[], Tensor] | None) -> bool:
+        of_row = groups.of_row[order]
+        present, needed = len(of_row.unique()), (self.settings.folds or 1) + bool(test)
+        if present < needed:
+            reason = f"whole groups would take {needed}, and the data has {present}"
+        elif labels and _are_classes(of_row, labels()[order]):
+            reason = "each group is one class, which its fold would never train on"
+        else:
+            self._note(f"split=kfold folds by whole groups: none of the {present:,} lies in two parts.")
+            return True
+        self._note(f"split=kfold folds by rows, so groups span the parts: {reason}.")
+        return False
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _fold_first(self, order: Tensor, test: int) -> tuple[Tensor, int]:
         """`order` with our fold right after the test part, and the fold's size."""
@@ -86,9 +115,8 @@ class Splitter:
         asked = getattr(self.settings, name)
         if not is_own:
             return _rows(default if asked is None else asked, count)
-        note = f"The data brings its own {name} part, which is kept as it is; split.{name} does not apply."
-        if asked is not None and note not in self.notes:
-            self.notes.append(note)
+        if asked is not None:
+            self._note(f"The data brings its own {name} part, which is kept as it is; split.{name} does not apply.")
         return 0
 
     def _train_size(self, count: int, val: int, test: int) -> int:
@@ -111,14 +139,17 @@ def _rows(size: float, count: int) -> int:
 
 
 def _by_whole_groups(
-    order: Tensor, groups: Groups | None, generator: torch.Generator, test: int, val: int
+    order: Tensor, groups: Groups | None, generator: torch.Generator, test: int, val: int, kept: int = 1
 ) -> tuple[Tensor, int, int]:
-    """`order` sorted by group, the groups in random order, and the nearest sizes that cut no group in two."""
+    """`order` sorted by group, the groups in random order, and the nearest sizes that cut no group in two.
+
+    At least `kept` groups remain after the test and validation parts.
+    """
     if groups is None:
         raise ConfigError("split=group needs data with groups. Set data.group, or give several files or data sets.")
     places = torch.randperm(len(groups.names), generator=generator)[groups.of_row[order]]
     ends = torch.cat([places.new_zeros(1), places.unique(return_counts=True)[1].cumsum(0)])
-    present, needed = len(ends) - 1, 1 + bool(val) + bool(test)
+    present, needed = len(ends) - 1, kept + bool(val) + bool(test)
     if present < needed and test < len(order):
         raise ConfigError(f"split=group needs {needed} groups, but the data has {present}. Set split.test=0.")
 
@@ -126,9 +157,27 @@ def _by_whole_groups(
         last = int((ends - ends[first] - rows).abs().argmin())
         return min(max(last, first + 1), present - spare) if rows else first
 
-    after_test = nearest(0, test, spare=(1 + bool(val)) * (test < len(order)))
-    after_val = nearest(after_test, val, spare=1)
+    after_test = nearest(0, test, spare=(kept + bool(val)) * (test < len(order)))
+    after_val = nearest(after_test, val, spare=kept)
     return order[places.argsort(stable=True)], int(ends[after_test]), int(ends[after_val] - ends[after_test])
+
+
+def _are_classes(of_row: Tensor, labels: Tensor) -> bool:
+    groups, classes = (values.unique(return_inverse=True)[1] for values in (of_row, labels))
+    count = int(groups.max()) + 1
+    return int(classes.max()) + 1 == count == len((classes * count + groups).unique())
+
+
+def _fold_of_rows(of_row: Tensor, folds: int, generator: torch.Generator) -> Tensor:
+    """Each group in turn joins the smallest fold. The large ones go first, so that the folds end up alike in size."""
+    _, group, sizes = of_row.unique(return_inverse=True, return_counts=True)
+    turns = torch.randperm(len(sizes), generator=generator)
+    turns = turns[sizes[turns].argsort(descending=True, stable=True)]
+    filled, fold_of_group = [(0, fold) for fold in range(folds)], [0] * len(sizes)
+    for turn, size in zip(turns.tolist(), sizes[turns].tolist(), strict=True):
+        rows, fold_of_group[turn] = filled[0]
+        heapq.heapreplace(filled, (rows + size, fold_of_group[turn]))
+    return torch.tensor(fold_of_group)[group]
 
 
 def _evenly_by_class(order: Tensor, labels: Tensor) -> Tensor:

@@ -7,6 +7,10 @@ from torch import Tensor, nn
 from exptrain.models.arguments import Probability, Shape, Width, Widths
 
 
+def has_channels_last(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4
+
+
 class CNN(nn.Module):
     def __init__(
         self,
@@ -21,7 +25,8 @@ class CNN(nn.Module):
         if len(input_shape) not in (2, 3):
             raise ValueError(f"a CNN needs images, but a sample has the shape {input_shape}. Try model=mlp")
         self.image_shape, self.output_shape = [1, *input_shape][-3:], output_shape
-        depth, height, width = self.image_shape
+        self.channels_last = has_channels_last(input_shape)
+        depth, height, width = (input_shape[2], *input_shape[:2]) if self.channels_last else self.image_shape
         self.features = nn.Sequential()
         for filters in channels:
             self.features.append(nn.Conv2d(depth, filters, 3, padding=1, bias=not batch_norm))
@@ -35,5 +40,6 @@ class CNN(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         images = inputs.reshape(-1, *self.image_shape).to(self.output.weight.dtype)
+        images = images.movedim(-1, 1).contiguous() if self.channels_last else images
         values = self.hidden(self.dropout(self.features(images).flatten(1))).relu()
         return self.output(self.dropout(values)).view(-1, *self.output_shape)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from exptrain.errors import ConfigError, suggest
 from exptrain.models.arguments import Shape
+from exptrain.models.cnn import has_channels_last
 
 
 def classifier(
@@ -21,14 +22,15 @@ def classifier(
 
     if name not in (known := models.list_models(models)):
         raise ConfigError(f"model.name={name} is not one of torchvision's classifiers. {suggest(name, known)}")
-    shape = [1, *input_shape][-3:]
+    channels_last = has_channels_last(input_shape)
+    shape = [input_shape[2], *input_shape[:2]] if channels_last else [1, *input_shape][-3:]
     if len(input_shape) not in (2, 3) or shape[0] not in (1, 3):
         raise ConfigError(f"model=torchvision needs gray or RGB images, but a sample has the shape {input_shape}.")
     options = _needed_options(name, shape) | {"num_classes": math.prod(output_shape)} | (arguments or {})
     model: nn.Module = models.get_model(name, **options)
     if weights is not None:
         _load_pretrained(model, name, weights)
-    model.register_forward_pre_hook(functools.partial(_as_rgb_batch, shape))
+    model.register_forward_pre_hook(functools.partial(_as_rgb_batch, shape, channels_last))
     if len(output_shape) != 1:
         model.register_forward_hook(functools.partial(_in_shape, output_shape))
     return model
@@ -68,8 +70,9 @@ def _load_pretrained(model: nn.Module, name: str, choice: str) -> None:
         model.transform_input = trained.transform_input
 
 
-def _as_rgb_batch(shape: Shape, model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    images = inputs[0].reshape(-1, shape[0], *inputs[0].shape[-2:])
+def _as_rgb_batch(shape: Shape, channels_last: bool, model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    images = inputs[0].movedim(-1, -3).contiguous() if channels_last else inputs[0]
+    images = images.reshape(-1, shape[0], *images.shape[-2:])
     return images.to(next(model.parameters()).dtype).expand(-1, 3, -1, -1)
 
 

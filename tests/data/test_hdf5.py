@@ -15,6 +15,8 @@ from exptrain.data import hdf5
 from exptrain.data.hdf5_rows import Stored
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, TrainingError
+from exptrain.models.cnn import CNN
+from exptrain.models.torchvision import classifier
 from exptrain.saved import SavedRun
 from tests.harness import SHARED, assert_close, refusal, train, under
 
@@ -191,3 +193,49 @@ def test_memory_stays_at_the_buffer_however_long_the_file():
             tracemalloc.stop()
 
     assert peak(2000) < 1.2 * peak(200) < 4e6
+
+
+@pytest.mark.parametrize(
+    ("files", "names"),
+    [
+        (["train.h5", "test.h5"], ["X", "Y", "X", "Y"]),
+        (["train/a.h5", "Testing/a.h5"], ["X", "Y", "X", "Y"]),
+        (["cats_train0.h5", "cats_test0.h5"], ["train_x", "train_y", "test_x", "test_y"]),
+    ],
+)
+def test_files_named_after_parts_are_those_parts(files, names):
+    for file, pair, rows in zip(files, (names[:2], names[2:]), (slice(100), slice(100, 150)), strict=True):
+        Path("cut", file).parent.mkdir(parents=True, exist_ok=True)
+        write(Path("cut", file), dict(zip(pair, (X[rows], Y[rows]), strict=True)))
+    data = read("cut")
+    assert (len(data.train), len(data.val)) == (90, 10)
+    np.testing.assert_array_equal(data.test.dataset.batch(data.test.rows)[0], X[100:150])
+    write("cut/other.h5")
+    with pytest.raises(ConfigError, match=r"other\.h5 lies beside"):
+        read("cut")
+
+
+@pytest.mark.parametrize("dtype", [float, np.uint8, bool])
+def test_one_hot_targets_are_classes(dtype):
+    labels = X[:, :4].argmax(1)
+    write(datasets={"X": X, "Y": np.eye(4, dtype=dtype)[labels]})
+    run = train("data=hdf5", "data.path=a.h5", "optimizer=adam", "trainer.epochs=3")
+    assert cli.main(["predict", str(run.dir), "a.h5", "--output", "out.csv"]) == 0
+    right = pd.read_csv("out.csv")["prediction"].to_numpy() == labels
+    assert right.mean() > 0.8
+    assert max(run.series("val/accuracy")) == pytest.approx(right[read().val.rows].mean(), abs=0.05)
+    write("several.h5", {"X": X, "Y": X[:, :4] > 0})
+    assert read("several.h5").task == "binary"
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "build", [lambda shape: CNN(shape, [2], [4], 8), lambda shape: classifier("squeezenet1_1", shape, [2])]
+)
+def test_images_may_have_their_channels_last(build, channels):
+    first, last = build([channels, 32, 40]).eval(), build([32, 40, channels]).eval()
+    last.load_state_dict(first.state_dict())
+    images = torch.randn(2, 32, 40, channels)
+    expected = first(images.permute(0, 3, 1, 2))
+    torch.testing.assert_close(last(images), expected)
+    torch.testing.assert_close(last(images[0]), expected[:1])

@@ -184,3 +184,11 @@ def test_pretrained_weights_fill_all_but_the_last_layer(monkeypatch):
     model = classifier("shufflenet_v2_x0_5", [3, 32, 32], [4], weights="DEFAULT")
     assert torch.equal(model.conv5[0].weight, published["conv5.0.weight"])
     assert model(torch.randn(2, 3, 32, 32)).shape == (2, 4)
+
+
+def test_eval_is_a_part_and_the_classes_are_listed():
+    write_pets("pets/train")
+    write_pets("pets/eval", count=2)
+    data = read()
+    assert (data.classes, len(data.val)) == (COLOURS, 6)
+    assert "The classes are the folders blue, green, red." in data.notes

@@ -57,3 +57,35 @@ def test_no_group_lies_in_two_parts(sizes, seed):
     assert all(members)
     assert sum(map(len, members)) == len(sizes)
     assert sum(map(len, parts)) == len(of_row)
+
+
+def grouped(of_row, labels=None, **keys):
+    splitter = Splitter(Split(**{"train": None, "val": None, "test": None, "seed": 0} | keys))
+    groups = Groups([str(group) for group in range(int(of_row.max()) + 1)], of_row)
+    known = {"labels": pytest.fail} if labels is None else {"labels": lambda: labels, "suggested": "stratified"}
+    return splitter.cut(len(of_row), groups=groups, **known), splitter.notes
+
+
+@given(st.lists(st.integers(1, 40), min_size=5, max_size=12), st.sampled_from([0, 0.2, 0.8]))
+def test_folds_keep_groups_whole(sizes, test):
+    of_row = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    cuts = [grouped(of_row, kind="kfold", folds=4, fold=fold, test=test) for fold in range(4)]
+    for parts, notes in cuts:
+        assert sum(len(of_row[rows].unique()) for rows in parts) == len(sizes)
+        assert (len(parts.val) > 0, len(parts.test) > 0) == (True, test > 0)
+        assert parts.test.equal(cuts[0][0].test)
+        assert "by whole groups" in notes[0]
+    held_out = [cuts[0][0].test, *(parts.val for parts, _ in cuts)]
+    assert sorted(torch.cat(held_out).tolist()) == list(range(len(of_row)))
+
+
+@pytest.mark.parametrize(("count", "labels"), [(3, None), (6, torch.arange(60) % 6)], ids=["few", "the classes"])
+def test_some_groups_are_folded_by_rows(count, labels):
+    parts, notes = grouped(torch.arange(60) % count, labels, kind="kfold", folds=5, fold=0)
+    assert len(parts.val) == 12
+    assert "by rows" in notes[0]
+
+
+def test_a_random_split_says_when_groups_span_the_parts():
+    assert "split=group keeps them apart" in grouped(torch.arange(60) % 3, kind="random")[1][0]
+    assert not grouped(torch.arange(60), kind="random")[1]
