@@ -15,11 +15,12 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import answers
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_files
-from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, listed, parse_as
+from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, decimal_mark, listed, parse_as
 from exptrain.data.tabular.options import DateOrder, Decimal, Header, MostCategories, Names, Reading, Separator, counted
+from exptrain.data.tabular.parts import OwnParts
 from exptrain.data.tabular.roles import Roles, read_groups, rows_with
 from exptrain.data.tabular.targets import Targets, choose_task, is_present
-from exptrain.data.tabular.times import read_times
+from exptrain.data.tabular.times import Times, read_times
 from exptrain.errors import ConfigError
 
 
@@ -58,23 +59,23 @@ def read(
 ) -> Data:
     reading = Reading(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
-    table = Table(find_files(path, source=source), roles.named(), reading)
+    own, saved = OwnParts(find_files(path, source=source)), fitted.preprocessing if fitted else {}
+    table = Table(own.paths, roles.named(), reading, saved.get("decimal"))
     roles = _checked(roles.as_spelled_in(table), table)
-    saved = fitted.preprocessing if fitted else {}
     if fitted:
         outcomes = [parse_as(table, entry) for entry in saved["targets"]]
     else:
         outcomes = list(roles.parse(table, roles.targets, "data.targets"))
         task = choose_task(task, outcomes, whole_numbers_are_classes=True)
 
-    rows, groups, notes = _usable_rows(table, roles, outcomes)
+    clocks = [table.column(name, "data.time") for name in roles.time]
+    times = read_times(clocks, saved.get("time")) if clocks else None
+    rows, groups, notes = _usable_rows(table, roles, outcomes, times)
+    if not roles.group and (own.of_file == 0).sum() == 1:
+        groups = None
     has_classes = task != "regression" and len(outcomes) == 1
-    cut = split.cut(
-        len(rows),
-        suggested="chronological" if roles.time else "stratified" if has_classes else "random",
-        labels=(lambda: torch.from_numpy(outcomes[0].values[rows])) if has_classes else None,
-        groups=groups,
-    )
+    suggested = "chronological" if roles.time else "stratified" if has_classes else "random"
+    cut = own.cut(split, table.file_of_row[rows], suggested, outcomes[0].values[rows] if has_classes else None, groups)
     if fitted:
         goal, columns = Targets(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
     else:
@@ -86,6 +87,8 @@ def read(
         saved = {
             "inputs": fitter.entries,
             "targets": goal.entries,
+            "decimal": decimal_mark([*outcomes, *columns]),
+            "time": times.style() if times else None,
             "identifiers": fitter.identifiers,
             "parts": answers.remember_parts(table, (rows[part.numpy()] for part in cut)),
         }
@@ -98,7 +101,7 @@ def read(
         sizes={"input_shape": [encoded.width], "output_shape": [goal.outputs]},
         preprocessing=saved,
         target_scale=goal.scale,
-        notes=[f"Read {counted(len(table), 'row')}.", *table.notes, *notes, *encoded.notes],
+        notes=[f"Read {counted(len(table), 'row')}.", *table.notes, *own.notes, *notes, *encoded.notes],
     )
 
 
@@ -121,7 +124,8 @@ def read_queries(
     """One answer for each row, in the rows' order. The targets need not be there."""
     check_table_name(output)
     saved, reading = fitted.preprocessing, Reading(missing, separator, decimal, date_order, encoding, header, sheet)
-    table = Table(find_files(source, "INPUT"), [entry["name"] for entry in saved["inputs"]], reading)
+    wanted = [entry["name"] for entry in saved["inputs"]]
+    table = Table(find_files(source, "INPUT"), wanted, reading, saved.get("decimal"))
     columns = [parse_as(table, entry) for entry in saved["inputs"]]
     encoded = Inputs(saved["inputs"], columns, np.arange(len(table)), torch.float64)
     goal = Targets(fitted.task, saved["targets"])
@@ -151,17 +155,17 @@ def _checked(roles: Roles, table: Table) -> Roles:
     return roles
 
 
-def _usable_rows(table: Table, roles: Roles, outcomes: list[Parsed]) -> tuple[np.ndarray, Groups | None, list[str]]:
+def _usable_rows(
+    table: Table, roles: Roles, outcomes: list[Parsed], times: Times | None
+) -> tuple[np.ndarray, Groups, list[str]]:
     """In order of time, if there is one."""
     names, of_row = read_groups(table, roles.group)
     needs = {parsed.column.name: is_present(parsed) for parsed in outcomes}
     if roles.group:
         needs[" or ".join(roles.group)] = of_row >= 0
-    if roles.time:
-        times = read_times([table.column(name, "data.time") for name in roles.time])
+    if times:
         needs[" or ".join(roles.time)] = times.known
     rows, notes = rows_with(table, needs)
-    if roles.time:
+    if times:
         rows = rows[times.instants[rows].argsort(kind="stable")]
-    has_groups = roles.group or len(names) > 1
-    return rows, Groups(names, torch.from_numpy(of_row[rows])) if has_groups else None, notes
+    return rows, Groups(names, torch.from_numpy(of_row[rows])), notes

@@ -17,8 +17,9 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import answers
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_files
-from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, is_identifier, listed, parse_as
+from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, decimal_mark, is_identifier, listed, parse_as
 from exptrain.data.tabular.options import DateOrder, Decimal, Header, MostCategories, Names, Reading, Separator, counted
+from exptrain.data.tabular.parts import part_named
 from exptrain.data.tabular.roles import Roles
 from exptrain.data.tabular.series import Series
 from exptrain.data.tabular.targets import Targets, choose_task, is_present
@@ -59,10 +60,13 @@ def read(
     """`forecasts` is for `read_queries`."""
     reading = Reading(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
-    table = Table(find_files(path, source=source), roles.named(), reading)
-    roles, saved = roles.as_spelled_in(table), fitted.preprocessing if fitted else {}
+    saved = fitted.preprocessing if fitted else {}
+    table = Table(find_files(path, source=source), roles.named(), reading, saved.get("decimal"))
+    roles = roles.as_spelled_in(table)
     series = Series(table, roles.time, roles.group, by_row=step == "row", saved=saved.get("time"))
     notes = table.notes + series.notes
+    if len(table.paths) > 1 and (named := [file.name for file in table.paths if part_named(file)]):
+        notes.append(f"Not held out, whatever the name says, since `split` cuts the series: {listed(named)}.")
     parts = parts_of_rows(series, split, window + horizon)
     if fitted:
         outcomes = [parse_as(table, entry) for entry in saved["targets"]]
@@ -88,6 +92,7 @@ def read(
         saved = {
             "inputs": fitter.entries,
             "targets": goal.entries,
+            "decimal": decimal_mark([*outcomes, *others]),
             "time": series.saved(),
             "steps": [window, horizon],
             "parts": answers.remember_parts(table, (series.rows[last[rows]] for rows in cut)),
@@ -139,7 +144,8 @@ def read_queries(
     saved, reading = fitted.preprocessing, Reading(missing, separator, decimal, date_order, encoding, header, sheet)
     _check_steps(saved, window, horizon)
     time, group = time or [], group or []
-    table = Table(find_files(source, "INPUT"), [*time, *group, *(entry["name"] for entry in saved["inputs"])], reading)
+    wanted = [*time, *group, *(entry["name"] for entry in saved["inputs"])]
+    table = Table(find_files(source, "INPUT"), wanted, reading, saved.get("decimal"))
     series = Series(table, time, group, by_row=step == "row", saved=saved["time"])
     goal, notes = Targets(fitted.task, saved["targets"]), table.notes + series.notes
     last = _origins(series, window, forecasts, notes)

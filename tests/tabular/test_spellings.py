@@ -65,7 +65,7 @@ SPELLINGS = {
     "empty rows and columns": edited(lambda text: text.replace("\n", ",,\n\n") + ",,,\n"),
     "spaces around cells": edited(lambda text: text.replace(",", " , ")),
     "footnote": edited(lambda text: text + "\nSource: our own books\n"),
-    "total": edited(lambda text: text + "Total" + ",1" * text.partition("\n")[0].count(",") + "\n"),
+    "total": edited(lambda text: text + "Total" + "," * text.partition("\n")[0].count(",") + "\n"),
     "capitals": on_header(str.upper),
     "units": on_header(lambda header: header + "\n" + ",".join("[m]" for _ in header.split(","))),
     "column order": lambda frame: saved(frame.iloc[:, ::-1], "other.csv"),

@@ -19,6 +19,7 @@ from exptrain.errors import ConfigError, suggest
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
 _FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _MOST_FILE_NOTES = 8
+_MOST_FILE_NAMES = 20
 
 
 class Column:
@@ -82,9 +83,11 @@ def flags(array: pa.Array) -> np.ndarray:
 
 
 class Table:
-    def __init__(self, paths: Sequence[Path], wanted: Collection[str], reading: Reading) -> None:
-        """`wanted` are names that the header is known to hold, which helps to find it."""
-        self.paths, self.reading = paths, reading
+    def __init__(
+        self, paths: Sequence[Path], wanted: Collection[str], reading: Reading, usual_mark: str | None = None
+    ) -> None:
+        """`wanted` are names that help to find the header. `usual_mark` is the training data's decimal mark."""
+        self.paths, self.reading, self.usual_mark = paths, reading, usual_mark
         self.sheets = [read_sheet(path, wanted, reading) for path in paths]
         self._places = [_name_columns(sheet) for sheet in self.sheets]
         self.file_of_row = np.repeat(np.arange(len(paths), dtype=np.int32), [len(s.rows) for s in self.sheets])
@@ -92,6 +95,9 @@ class Table:
         notes = [note for sheet in self.sheets for note in sheet.notes]
         more = len(notes) - _MOST_FILE_NOTES
         self.notes = notes[:_MOST_FILE_NOTES] + [f"{more:,} more such notes on the files are not shown."] * (more > 0)
+        if len(paths) > 1:
+            names = ", ".join(path.name for path in paths[:_MOST_FILE_NAMES]) + ", …" * (len(paths) > _MOST_FILE_NAMES)
+            self.notes.append(f"The rows come from {len(paths):,} files: {names}.")
 
     def __len__(self) -> int:
         return len(self.row_numbers)

@@ -1,7 +1,9 @@
 """Which files `data.path` names, and each one's table."""
 
 import datetime
+import decimal
 import glob
+import re
 import warnings
 import zipfile
 import zlib
@@ -23,6 +25,8 @@ from exptrain.errors import ConfigError, suggest
 _TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xlsm", ".csv.gz", ".tsv.gz")
 _MAYBE_TABLES = (".txt", ".dat", ".data")
 _LARGEST_WORKBOOK = 4 << 30
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].')
+_THREE_DECIMALS = re.compile(r"\.\d{3}(?!\d)")
 
 
 def find_files(path: str, key: str = "data.path", source: str | None = None) -> list[Path]:
@@ -33,10 +37,7 @@ def find_files(path: str, key: str = "data.path", source: str | None = None) -> 
         if not found:
             raise ConfigError(f"{key}={path} matches no file.{advice}")
         return found
-    try:
-        existing(path, key)
-    except ConfigError as error:
-        raise ConfigError(str(error).strip() + advice) from None
+    existing(path, key, source)
     if not named.is_dir():
         return [named]
     entries = _visible(list(named.iterdir()))
@@ -96,7 +97,7 @@ def _read_workbook(path: Path, wanted: Collection[str], reading: Reading) -> She
         for page in pages:
             page.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
         page = _choose_page(path, pages, wanted, reading.sheet)
-        rows = ([_as_text(value) for value in row] for row in page.iter_rows(values_only=True))
+        rows = ([_cell_text(cell) for cell in row] for row in page.iter_rows())
         sheet = sheet_of(str(path), enumerate(rows, 1), wanted, reading, None)
     if len(pages) > 1 and not reading.sheet:
         sheet.notes.append(f"{path}: read the sheet {page.title}, of {len(pages)}. data.sheet names another.")
@@ -118,11 +119,24 @@ def _choose_page(path: Path, pages: list[Any], wanted: Collection[str], title: s
     return max(pages, key=score)
 
 
+def _cell_text(cell: Any) -> str:
+    """A workbook holds 80% as 0.8, and a text file that is saved from it as 80%."""
+    value = cell.value
+    if type(value) in (int, float) and "%" in (style := cell.number_format) and "%" in _LITERAL.sub("", style):
+        return _unmistakable(f"{decimal.Decimal(f'{value:.15g}').scaleb(2):f}%")
+    return _as_text(value)
+
+
+def _unmistakable(number: str) -> str:
+    """Only a cell of text leaves open whether 1.234 has a thousands mark."""
+    return _THREE_DECIMALS.sub(r"\g<0>0", number)
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         # A workbook keeps times as fractions of a day, which miss the second by a little.
         value = (value + datetime.timedelta(milliseconds=2)) if value.microsecond >= 998_000 else value
         return value.isoformat(" ", "seconds" if value.microsecond <= 2000 else "milliseconds")
-    if isinstance(value, float) and str(value)[-4:-3] == ".":
-        return f"{value}0"  # Only a cell of text leaves open whether 1.234 has a thousands mark.
+    if isinstance(value, float):
+        return _unmistakable(str(value))
     return "" if value is None else str(value)

@@ -1,7 +1,7 @@
 """From columns to a model's inputs. What is fitted is plain JSON, one entry for each column."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from exptrain.data.tabular.cells import Column, Table, Texts
 from exptrain.data.tabular.numbers import read_numbers
 from exptrain.data.tabular.options import counted
-from exptrain.data.tabular.times import DAY, holds_dates, holds_times_of_day, read_times
+from exptrain.data.tabular.times import DAY, DateStyle, holds_dates, holds_times_of_day, read_times
 from exptrain.errors import ConfigError
 
 Entry = dict[str, Any]
@@ -32,33 +32,43 @@ class Parsed:
     values: np.ndarray
     texts: Texts | None = None
     unit: str = ""
-    date_order: str | None = None
+    marks: frozenset[str] = frozenset()
+    date_style: DateStyle | None = None
 
 
-def parse(column: Column, kind: str | None = None, date_order: str | None = None) -> Parsed:
+def parse(column: Column, kind: str | None = None, date_style: DateStyle | None = None) -> Parsed:
     """Without `kind`, the content decides."""
     if kind in (None, "number"):
         numbers = read_numbers(column)
         is_numeric = kind == "number" or numbers.are_the_rule()
         if is_numeric and (kind or not holds_dates(column, numbers.values)):
-            return Parsed(column, "number", numbers.checked(), unit=numbers.unit)
+            return Parsed(column, "number", numbers.checked(), unit=numbers.unit, marks=numbers.marks)
         if is_numeric or holds_dates(column, None) or holds_times_of_day(column):
             kind = "date"
     if kind == "date":
-        times = read_times([column], date_order)
+        times = read_times([column], date_style)
         if times.known.any() and not times.are_dates:
             raise column.error(int(times.known.argmax()), "is not a date. Write it like 2020-01-31.")
-        return Parsed(column, "date", np.where(times.known, times.wall / DAY, np.nan), date_order=times.order)
+        return Parsed(column, "date", np.where(times.known, times.wall / DAY, np.nan), date_style=times.style())
     texts = column.texts()
     return Parsed(column, "category", texts.codes, texts)
 
 
 def parse_as(table: Table, entry: Entry) -> Parsed:
-    parsed = parse(table.column(entry["name"], "The model needs it"), entry["kind"], entry.get("date_order"))
+    parsed = parse(table.column(entry["name"], "The model needs it"), entry["kind"], entry)
     if parsed.unit and entry.get("unit") and parsed.unit != entry["unit"]:
         row = int(np.isnan(parsed.values).argmin())
         raise parsed.column.error(row, f"is in {parsed.unit}, but the model was trained on {entry['unit']}.")
+    if parsed.unit == "%" and not entry.get("unit"):
+        row = int(np.isnan(parsed.values).argmin())
+        raise parsed.column.error(row, "is in %, but the model was trained on plain numbers. Write it as they were.")
     return parsed
+
+
+def decimal_mark(columns: Iterable[Parsed]) -> str | None:
+    """The one that these columns share, for later files that leave it open."""
+    marks = {mark for parsed in columns for mark in parsed.marks}
+    return marks.pop() if len(marks) == 1 else None
 
 
 def is_identifier(parsed: Parsed) -> bool:
@@ -129,7 +139,7 @@ class Fitter:
         if parsed.kind == "date":
             days = values[~np.isnan(values)]
             cycles = [cycle for cycle, length in _CYCLES.items() if np.ptp(days % length) > 0.8 * length]
-            entry |= {"cycles": cycles, "date_order": parsed.date_order}
+            entry |= {"cycles": cycles, **(parsed.date_style or {})}
             self.tell("Times, as the time passed and the place in the year, week and day", name)
         else:
             entry |= {"unit": parsed.unit} if parsed.unit else {}

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.options import Reading, name_key, tidy
+from exptrain.data.tabular.totals import sums_up
 from exptrain.errors import ConfigError
 
 Row = tuple[int, list[str]]
@@ -165,6 +166,10 @@ def _drop_total(sheet: Sheet) -> None:
     for column in sheet.columns:
         last = column[-1].as_py()
         if _TOTAL.fullmatch(name_key(last)) and len(column) > 2 and pc.sum(pc.equal(column, last)).as_py() == 1:
-            sheet.notes.append(f"{sheet.file}: row {sheet.rows[-1]} ({last.strip()}) sums up, and is left out.")
-            sheet.columns, sheet.rows = [cells[:-1] for cells in sheet.columns], sheet.rows[:-1]
+            row = f"{sheet.file}: row {sheet.rows[-1]} ({last.strip()})"
+            if sums_up([cells for cells in sheet.columns if cells is not column]):
+                sheet.notes.append(f"{row} sums up, and is left out.")
+                sheet.columns, sheet.rows = [cells[:-1] for cells in sheet.columns], sheet.rows[:-1]
+            else:
+                sheet.notes.append(f"{row} is kept, since it does not hold the columns' sums or means.")
             return

@@ -18,6 +18,7 @@ _WITH_UNIT = (
     r"^(?P<sign>[-+]?)(?P<before>\p{Sc}|[A-Z]{1,2}\$|(?:USD|EUR|GBP|CHF) |) ?(?P<number>[-+]?[.,]?\d(?:[\d.,'’ ]*\d)?)"
     r" ?(?P<after>[\pL\p{Sc}%‰°][\pL/°%]{0,9}[23]?|)$"
 )
+_ORDINAL = r"(?i)^\d*(1st|2nd|3rd|\dth)$"
 _FEW_WORDS = 3
 _MANY_WORDS = 20
 
@@ -29,6 +30,8 @@ class Numbers:
     """NaN where a cell is missing or bad."""
     bad: np.ndarray
     unit: str = ""
+    marks: frozenset[str] = frozenset()
+    """The decimal marks that it was read with, where that mattered."""
 
     def are_the_rule(self) -> bool:
         """Whether this is a column of numbers, in which any word is a mistake."""
@@ -61,7 +64,7 @@ def read_numbers(column: Column) -> Numbers:
         text = _with_leading_minus(text)
         text, unit = _without_unit(column, text, is_missing)
         with_point = _parsed(text, _WITH_POINT, ",")
-    values = with_point[column.codes]
+    values, uses_comma = with_point[column.codes], np.zeros(len(column.codes), bool)
     if not _is_surely_with_point(column, text):
         with_comma = _parsed(text, _WITH_COMMA, ".")
         uses_comma = _files_with_commas(column, with_point, with_comma, is_missing)[column.table.file_of_row]
@@ -69,7 +72,9 @@ def read_numbers(column: Column) -> Numbers:
     is_absent = is_missing[column.codes] | np.isin(values, _sentinels(column.table.reading.missing or []))
     bad = ~np.isfinite(values) & ~is_absent
     values[is_absent | bad] = np.nan
-    return Numbers(column, values, bad, unit)
+    has_mark = flags(pc.match_substring_regex(text, "[.,]"))[column.codes] & ~np.isnan(values)
+    marks = frozenset(mark for mark, rows in ((",", uses_comma), (".", ~uses_comma)) if (rows & has_mark).any())
+    return Numbers(column, values, bad, unit, marks)
 
 
 def _is_surely_with_point(column: Column, text: pa.Array) -> bool:
@@ -104,7 +109,7 @@ def _with_leading_minus(text: pa.Array) -> pa.Array:
 def _without_unit(column: Column, text: pa.Array, is_missing: np.ndarray) -> tuple[pa.Array, str]:
     """Takes off a unit that most cells have. A cell with another unit is then no number."""
     found = pc.extract_regex(text, _WITH_UNIT)
-    if found.null_count == len(found):
+    if found.null_count == len(found) or pc.any(pc.match_substring_regex(text, _ORDINAL)).as_py():
         return text, ""
     sign, before, number, after = (pc.fill_null(field, "") for field in found.flatten())
     nothing = pa.scalar("", text.type)
@@ -145,7 +150,11 @@ def _mark_of(sheet: Sheet, column: Column, row: int) -> str:
     if len(sheet.marks) == 1:
         return next(iter(sheet.marks))
     has_point = "." in column.spellings[int(column.codes[row])].as_py()
-    if has_point and (sheet.separator == "," or not (sheet.marks or sheet.separator == ";")):
+    if (usual := column.table.usual_mark) and not sheet.marks:
+        # The separator may speak against the training data's mark.
+        if (usual, sheet.separator, has_point) not in ((",", ",", True), (".", ";", False)):
+            return usual
+    elif has_point and (sheet.separator == "," or not (sheet.marks or sheet.separator == ";")):
         return "."
     raise column.error(row, "may have a decimal mark or a thousands mark. Set data.decimal=point or comma.")
 

@@ -8,7 +8,7 @@ import numpy as np
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.options import counted
 from exptrain.data.tabular.roles import read_groups, rows_with
-from exptrain.data.tabular.times import DAY, SECOND, Times, read_times
+from exptrain.data.tabular.times import DAY, SECOND, Times, are_packed, holds_dates, read_times
 from exptrain.errors import ConfigError
 
 _JITTER = 0.25
@@ -77,8 +77,9 @@ class Series:
     ) -> None:
         self.names, of_row = read_groups(table, group)
         if time:
-            times = read_times([table.column(name, "data.time") for name in time], (saved or {}).get("date_order"))
+            times = read_times([table.column(name, "data.time") for name in time], saved)
         else:
+            _refuse_newest_first(table, of_row)
             times = Times(_count_within(of_row), np.ones(len(table), bool), are_dates=False)
         kept, self.notes = rows_with(table, {"time": times.known, " or ".join(group): of_row >= 0})
         self.rows = kept[np.lexsort((times.instants[kept], of_row[kept]))]
@@ -100,7 +101,7 @@ class Series:
         return len(self.rows)
 
     def saved(self) -> dict[str, Any]:
-        return {"step": vars(self.step), "date_order": self.times.order}
+        return {"step": vars(self.step), **self.times.style()}
 
     def times_at(self, last: np.ndarray, steps: np.ndarray) -> Any:
         """The times some `steps` after the rows `last`: the file's own, as far as its stretch reaches."""
@@ -137,6 +138,25 @@ class Series:
             self.notes.append(
                 f"{counted(int(gaps.sum()), 'gap')} in time, which no window spans; the first is before "
                 f"{table.place(self.rows[gaps.argmax() + 1])}. data.step=row takes each row as one step."
+            )
+
+
+def _refuse_newest_first(table: Table, of_row: np.ndarray) -> None:
+    order = of_row.argsort(kind="stable")
+    for name in table.names:
+        try:
+            column = table.column(name)
+            if not (holds_dates(column, None) or are_packed(column)):
+                continue
+            times = read_times([column])
+        except ConfigError:  # Nothing depends on this column, so it need not be readable.
+            continue
+        rows = order[times.known[order]]
+        steps = np.diff(times.instants[rows])[np.diff(of_row[rows]) == 0]
+        if (steps < 0).sum() > 9 * (steps > 0).sum():
+            raise ConfigError(
+                f"{table.place(rows[0])}: the dates in {name} run from new to old, so the series would be read "
+                f"backwards. Train with data.time={name}, or put the oldest row first."
             )
 
 

@@ -1,18 +1,23 @@
 """Dates and times as people write them, in one column or in several."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from exptrain.data.tabular.calendars import century_around, in_one_century, settle_order
 from exptrain.data.tabular.cells import Column, flags
 from exptrain.data.tabular.layout import NO_NUMBER
 from exptrain.data.tabular.numbers import read_numbers
 from exptrain.data.tabular.options import name_key
 from exptrain.errors import ConfigError
+
+DateStyle = Mapping[str, Any]
+"""The training data's `date_order` and `first_year`, which settle what a later file leaves open."""
 
 SECOND = 1_000_000
 DAY = 86_400 * SECOND
@@ -63,6 +68,10 @@ class Times:
     def instants(self) -> np.ndarray:
         return self.wall if self.offset is None else self.wall - self.offset
 
+    def style(self) -> dict[str, Any]:
+        first_year = century_around(self.wall[self.known] // DAY) if self.are_dates else None
+        return {"date_order": self.order, "first_year": first_year}
+
     def take(self, rows: np.ndarray) -> "Times":
         offset = None if self.offset is None else self.offset[rows]
         return Times(self.wall[rows], self.known[rows], self.are_dates, offset, self.order)
@@ -71,7 +80,7 @@ class Times:
 def holds_dates(column: Column, numbers: np.ndarray | None) -> bool:
     """`numbers` are the column's values, if it holds numbers: then its name must say that they are dates."""
     if numbers is not None:
-        return bool(_DATE_NAME.search(name_key(column.name))) and (_are_serials(numbers) or _are_packed(column))
+        return bool(_DATE_NAME.search(name_key(column.name))) and (_are_serials(numbers) or are_packed(column))
     fields = _fields(_some_spellings(column), _FORMS[:-1])
     is_date = np.any([_days(_in_order(fields, order))[1] for order in _ORDERS], axis=0) | _days(fields)[1]
     return bool(len(is_date) and is_date.mean() > 0.6)
@@ -94,11 +103,11 @@ def _in_order(fields: dict[str, np.ndarray], order: str) -> dict[str, np.ndarray
     return {"year": numbers["y"], "month": numbers["m"], "day": numbers["d"]}
 
 
-def read_times(columns: Sequence[Column], usual_order: str | None = None) -> Times:
-    """`usual_order` settles dates that leave it open, where data.date_order does not."""
+def read_times(columns: Sequence[Column], usual: DateStyle | None = None) -> Times:
+    usual = usual or {}
     if len(columns) == 1:
-        return _one_column(columns[0], usual_order)
-    dated = [column for column in columns if holds_dates(column, None) or _are_packed(column)]
+        return _one_column(columns[0], usual)
+    dated = [column for column in columns if holds_dates(column, None) or are_packed(column)]
     units = [_unit_of(column) for column in columns]
     if not dated and "year" not in units and _are_serials(read_numbers(columns[0]).values):
         dated = [columns[0]]
@@ -110,7 +119,7 @@ def read_times(columns: Sequence[Column], usual_order: str | None = None) -> Tim
     if len(units) < len(rest) or (not dated and sorted(units) != sorted(allowed[: len(units)])):
         raise ConfigError("data.time must name a date and a time, or year, month, day, hour… with none left out.")
     parts = dict(zip(units, rest, strict=True))
-    start = _one_column(dated[0], usual_order) if dated else _from_parts(parts)
+    start = _one_column(dated[0], usual) if dated else _from_parts(parts, usual)
     wall, known, offset = start.wall, start.known, start.offset
     for unit in parts.keys() & _CLOCK_UNITS.keys():
         clock = _clock(parts[unit], unit)
@@ -129,7 +138,7 @@ def _are_serials(numbers: np.ndarray) -> bool:
     return bool(len(present) and present.min() > 10_000 and present.max() < 70_000)
 
 
-def _are_packed(column: Column) -> bool:
+def are_packed(column: Column) -> bool:
     """Whether all cells are like 20200131."""
     text = column.plain().filter(~column.spelled_as_missing(NO_NUMBER))
     if not pc.all(pc.match_substring_regex(text, f"^{_FORMS[-1]}$")).as_py():
@@ -138,63 +147,33 @@ def _are_packed(column: Column) -> bool:
     return bool((_days(fields)[1] & _time_of_day(fields)[1]).all())
 
 
-def _one_column(column: Column, usual_order: str | None) -> Times:
-    if not holds_dates(column, None) and not _are_packed(column):
+def _one_column(column: Column, usual: DateStyle) -> Times:
+    if not holds_dates(column, None) and not are_packed(column):
         numbers = read_numbers(column)
         if not numbers.are_the_rule():
-            return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual_order)
+            return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual)
         _refuse(column, numbers.bad, "is not a number, as the other times are. Mend it, or add it to data.missing.")
         known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
         if holds_dates(column, numbers.values):
             return Times(np.round((values - _SPREADSHEET_1970) * 86_400).astype(np.int64) * SECOND, known)
         return Times(values, known, are_dates=False)
-    return _dates(column, usual_order)
+    return _dates(column, usual)
 
 
-def _dates(column: Column, usual_order: str | None) -> Times:
+def _dates(column: Column, usual: DateStyle) -> Times:
     is_missing = column.spelled_as_missing(NO_NUMBER)
     fields = _fields(pc.utf8_lower(column.plain()), _FORMS)
     clock, is_clock, offset = _time_of_day(fields)
     days, is_date = (values[column.codes] for values in _days(fields))
     order = None
     if "first" in fields:
-        order = _settle_order(column, fields, days, is_date, usual_order)
+        told = column.table.reading.date_order
+        readings = {order: _days(_in_order(fields, order)) for order in ([told] if told else _ORDERS)}
+        order = settle_order(column, fields, readings, days, is_date, usual.get("date_order"))
     known = ~is_missing[column.codes]
     _refuse(column, known & ~(is_date & is_clock[column.codes]), f"is not a date. {_EXAMPLE}")
+    days = in_one_century(days, known & (fields["year"] < 100)[column.codes], usual.get("first_year"))
     return Times(days * DAY + clock[column.codes], known, True, None if offset is None else offset[column.codes], order)
-
-
-def _settle_order(
-    column: Column, fields: dict[str, np.ndarray], days: np.ndarray, is_date: np.ndarray, usual: str | None
-) -> str | None:
-    """Fills in `days` and `is_date` for cells like 01/02/2020, file by file, and returns the order if it is one."""
-    table, told = column.table, column.table.reading.date_order
-    first, middle = fields["first"], fields["next"]
-    readings = {order: _days(_in_order(fields, order)) for order in ([told] if told else _ORDERS[:2])}
-    rows = np.flatnonzero((first >= 0)[column.codes])
-    files = np.split(rows, np.flatnonzero(np.diff(table.file_of_row[rows])) + 1)
-
-    def likeliest(rows: np.ndarray) -> list[str]:
-        fits = {order: int(valid[column.codes[rows]].sum()) for order, (_, valid) in readings.items()}
-        return [order for order, fit in fits.items() if fit == max(fits.values())]
-
-    candidates = [likeliest(rows) for rows in files]
-    proven = {orders[0] for orders in candidates if len(orders) == 1}
-    common = next(iter(proven)) if len(proven) == 1 else None if proven else usual
-    for rows, orders in zip(files, candidates, strict=True):
-        codes, order = column.codes[rows], orders[0]
-        # Dates with points have the day first everywhere.
-        if len(orders) > 1 and not (fields["mark"][codes] == 1).all():
-            differs = (first != middle)[codes] & readings[order][1][codes]
-            if common not in orders and differs.any():
-                raise column.error(
-                    int(rows[differs.argmax()]),
-                    "may have the day or the month first, and no other row settles it. "
-                    "Set data.date_order=dmy or data.date_order=mdy.",
-                )
-            order = common if common in orders else order
-        days[rows], is_date[rows] = (values[codes] for values in readings[order])
-    return common
 
 
 def _fields(text: pa.Array, forms: Sequence[str]) -> dict[str, np.ndarray]:
@@ -220,9 +199,11 @@ def _meaning(group: str, word: str) -> int:
         return -1
     if group == "fraction":
         return int(word[:6].ljust(6, "0"))
+    if group == "mark":
+        return int(word == ".")
     if word in _MONTHS:
         return _MONTHS.index(word) + 1
-    return int(word) if word.isdigit() else int(word in ("pm", "-", "."))
+    return int(word) if word.isdigit() else int(word in ("pm", "-"))
 
 
 def _days(fields: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -274,7 +255,7 @@ def _clock(column: Column, unit: str) -> Times:
     return Times(clock[column.codes], known, True, None if offset is None else offset[column.codes])
 
 
-def _from_parts(parts: dict[str, Column]) -> Times:
+def _from_parts(parts: dict[str, Column], usual: DateStyle) -> Times:
     fields, known = {}, np.ones(len(parts["year"].codes), bool)
     for unit, most in (("year", 9999), ("month", 12), ("day", 31)):
         if column := parts.get(unit):
@@ -289,7 +270,7 @@ def _from_parts(parts: dict[str, Column]) -> Times:
             fields[unit] = values.astype(np.int64)
     days, valid = _days({"month": np.ones_like(fields["year"])} | fields)
     _refuse(parts.get("day", parts["year"]), known & ~valid, "is no day of that month.")
-    return Times(days * DAY, known)
+    return Times(in_one_century(days, known & (fields["year"] < 100), usual.get("first_year")) * DAY, known)
 
 
 def _refuse(column: Column, bad: np.ndarray, problem: str) -> None:
