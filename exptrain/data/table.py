@@ -70,9 +70,8 @@ def read(
 
     clocks = [table.column(name, "data.time") for name in roles.time]
     times = read_times(clocks, saved.get("time")) if clocks else None
-    rows, groups, notes = _usable_rows(table, roles, outcomes, times)
-    if not roles.group and (own.of_file == 0).sum() == 1:
-        groups = None
+    rows, found, notes = _usable_rows(table, roles, outcomes, times)
+    groups = found if roles.group or (own.of_file == 0).sum() > 1 else None
     has_classes = task != "regression" and len(outcomes) == 1
     suggested = "chronological" if roles.time else "stratified" if has_classes else "random"
     cut = own.cut(split, table.file_of_row[rows], suggested, outcomes[0].values[rows] if has_classes else None, groups)
