@@ -87,6 +87,14 @@ class Folder:
                 if has_locks and (summary := self.summary())["status"] == "running":
                     self.write(self.summary_name, summary | {"status": "interrupted"})
 
+    def discard(self, *written: str) -> None:
+        """Removes what was written before a refusal, and nothing else."""
+        for name in (*written, "logs/tracking.log", ".lock"):
+            (self.path / name).unlink(missing_ok=True)
+        for folder in (self.logs, *self._made):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
     def summary(self) -> Summary:
         return self.read(self.summary_name)  # type: ignore[no-any-return]
 
@@ -132,20 +140,6 @@ class RunFolder(Folder):
                 path.unlink()
         with self.metrics_file.open("ab") as file:
             file.truncate(max((end for _, end in self.metrics()), default=0))
-
-    def discard(self) -> None:
-        """Removes what a run that was refused had written, and nothing else."""
-        for name in (
-            "summary.json",
-            "config.yaml",
-            "logs/setup.log",
-            "logs/tracking.log",
-            ".lock",
-        ):
-            (self.path / name).unlink(missing_ok=True)
-        for folder in (self.logs, *self._made):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
 
     def config(self) -> dict[str, Any]:
         try:

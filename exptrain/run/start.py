@@ -33,7 +33,7 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
         try:
             return Runner(config, folder, uri, given, signals, quiet=quiet).run()
         except ConfigError:
-            folder.discard()
+            folder.discard("summary.json", "config.yaml", "logs/setup.log")
             raise
 
 

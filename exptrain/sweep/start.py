@@ -37,30 +37,24 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
     plans.refuse_shared_folders(plan for plan, _ in planned)
     example = planned[0][1]
     uri = tracking_uri(example.settings.tracking)
-    plans.import_once()
-    plans.check_targets((plan["name"], config) for plan, config in planned)
-    if sweep.search.trials:
-        from exptrain.sweep.search import direction_of
-
-        direction_of(example.settings)
-        planned = []
-
     folder = SweepFolder.create(sweep.path, renumber=sweep.path_is_default)
     with Signals() as signals, folder.locked():
-        if folder.is_taken or (folder.path / "summary.json").exists():
-            resume = shlex.join(["exptrain", "resume", str(folder.path)])
-            raise ConfigError(f"{folder.path} is in use. Choose another hydra.sweep.dir, or go on with: {resume}")
-        for run in {path.parent for name in ("summary.json", "*.pt") for path in folder.path.glob(f"*/{name}")}:
-            raise ConfigError(f"{run} holds a run or a model already. Choose another hydra.sweep.dir.")
-        for plan, _ in planned:
-            RunFolder(folder.path / plan["dir"]).refuse_if_used()
-        for stale in folder.path.glob("plans/[0-9]*.json"):  # From a start that was killed.
-            stale.unlink()
-        for plan, _ in planned:
-            folder.write_plan(plan)
-        space = _space(composer, sweep) if sweep.search.trials else None
-        folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
-        _conduct(folder, sweep, composer, planned, example, uri, signals)
+        _refuse_if_used(folder, [plan for plan, _ in planned])
+        with _tracker(folder, uri, example, signals) as tracker:
+            try:
+                _import_and_check(planned, sweep)
+            except ConfigError:
+                tracker.close()
+                folder.discard()
+                raise
+            for stale in folder.path.glob("plans/[0-9]*.json"):  # From a start that was killed.
+                stale.unlink()
+            space = _space(composer, sweep) if sweep.search.trials else None
+            planned = [] if space else planned
+            for plan, _ in planned:
+                folder.write_plan(plan)
+            folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
+            _conduct(folder, sweep, composer, planned, example, tracker, signals)
 
 
 def resume_sweep(path: str, overrides: Sequence[str]) -> None:
@@ -78,13 +72,39 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
             if space:
                 _refuse_other_search(space, _space(composer, sweep))
             example = planned[0][1] if planned else plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
-            plans.import_once()
-            plans.check_targets((plan["name"], config) for plan, config in planned)
         uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], of_runs)
-        for plan, _ in planned if of_runs else ():
-            folder.write_plan(plan)
-        folder.write("sweep.json", summary | {"command": [without_login(word) for word in command]})
-        _conduct(folder, sweep, composer, planned, example, uri, signals)
+        with _tracker(folder, uri, example, signals) as tracker:
+            with contextlib.chdir(folder.home()):
+                _import_and_check(planned, sweep)
+            for plan, _ in planned if of_runs else ():
+                folder.write_plan(plan)
+            folder.write("sweep.json", summary | {"command": [without_login(word) for word in command]})
+            _conduct(folder, sweep, composer, planned, example, tracker, signals)
+
+
+def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
+    if folder.is_taken or (folder.path / "summary.json").exists():
+        resume = shlex.join(["exptrain", "resume", str(folder.path)])
+        raise ConfigError(f"{folder.path} is in use. Choose another hydra.sweep.dir, or go on with: {resume}")
+    for run in {path.parent for name in ("summary.json", "*.pt") for path in folder.path.glob(f"*/{name}")}:
+        raise ConfigError(f"{run} holds a run or a model already. Choose another hydra.sweep.dir.")
+    for plan in planned:
+        RunFolder(folder.path / plan["dir"]).refuse_if_used()
+
+
+def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Signals) -> Tracker:
+    """Started before our own imports, so that its start-up does not take a core from the first run."""
+    folder.logs.mkdir(exist_ok=True)
+    return Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri))
+
+
+def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep) -> None:
+    plans.import_once()
+    plans.check_targets((plan["name"], config) for plan, config in planned)
+    if sweep.search.trials and planned:
+        from exptrain.sweep.search import direction_of
+
+        direction_of(planned[0][1].settings)
 
 
 def _is_of_the_sweep(word: str) -> bool:
@@ -122,25 +142,23 @@ def _conduct(
     composer: Composer,
     planned: list[tuple[Plan, Config]],
     example: Config,
-    uri: str | None,
+    tracker: Tracker,
     signals: Signals,
 ) -> None:
     from exptrain.sweep.conductor import Conductor
     from exptrain.sweep.search import Study
 
-    folder.logs.mkdir(exist_ok=True)
-    with Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri)) as tracker:
-        conductor = Conductor(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)
-        if sweep.search.trials:
-            study = Study(folder, sweep.axes, sweep.search, example.settings)
-            conductor.search_with(study, lambda n: plans.plan_run(composer, sweep.fixed, study.values(n), n))
-        for plan, config in planned:
-            conductor.add(plan, config)
-        if sweep.launcher["_target_"] == OUR_LAUNCHER:
-            conductor.pack(CoreLauncher(sweep.launcher["cores"]))
-        else:
-            conductor.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
-        conductor.conclude(example.settings.tracking.wait)
+    conductor = Conductor(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)
+    if sweep.search.trials:
+        study = Study(folder, sweep.axes, sweep.search, example.settings)
+        conductor.search_with(study, lambda n: plans.plan_run(composer, sweep.fixed, study.values(n), n))
+    for plan, config in planned:
+        conductor.add(plan, config)
+    if sweep.launcher["_target_"] == OUR_LAUNCHER:
+        conductor.pack(CoreLauncher(sweep.launcher["cores"]))
+    else:
+        conductor.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
+    conductor.conclude(example.settings.tracking.wait)
 
 
 def _extremes(sweep: Sweep) -> list[dict[str, str]]:

@@ -127,7 +127,8 @@ def _holds_units(body: Sequence[Row], reading: Reading) -> bool:
 def _fill(sheet: Sheet, rows: Iterator[Row]) -> None:
     width, least = len(sheet.names), _used(sheet.names) if sheet.separator else 0
     chunks: list[list[pa.Array]] = [[] for _ in sheet.names]
-    numbers, footnotes = [], []
+    numbers: list[int] = []
+    footnotes: list[Row] = []
 
     def fitted() -> Iterator[Row]:
         for row in rows:
