@@ -127,7 +127,7 @@ def _holds_units(body: Sequence[Row], reading: Reading) -> bool:
 def _fill(sheet: Sheet, rows: Iterator[Row]) -> None:
     width, least = len(sheet.names), _used(sheet.names) if sheet.separator else 0
     chunks: list[list[pa.Array]] = [[] for _ in sheet.names]
-    numbers: list[int] = []
+    numbers: list[np.ndarray] = []
     footnotes: list[Row] = []
 
     def fitted() -> Iterator[Row]:

@@ -42,7 +42,7 @@ class Numbers:
         kinds_of_word, kinds_of_number = (np.count_nonzero(np.bincount(codes[rows])) for rows in (self.bad, is_number))
         if kinds_of_word > _MANY_WORDS:  # Codes such as ticket numbers, of which some have letters.
             return numbers >= 4 * words
-        return numbers >= words or (kinds_of_word <= _FEW_WORDS and kinds_of_number > 3 * kinds_of_word)
+        return bool(numbers >= words or (kinds_of_word <= _FEW_WORDS and kinds_of_number > 3 * kinds_of_word))
 
     def checked(self) -> np.ndarray:
         if self.bad.any():
