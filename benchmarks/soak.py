@@ -158,6 +158,11 @@ def soak(moments: int, seed: int) -> Counter[str]:
     return strikes
 
 
+def named_memory() -> set[Path]:
+    """What multiprocessing and torch make. Other programs may be using /dev/shm meanwhile."""
+    return {path for pattern in ("sem.*", "psm_*", "torch_*") for path in Path("/dev/shm").glob(pattern)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--moments", type=int, default=100)
@@ -169,13 +174,15 @@ def main() -> None:
         importlib.import_module(module)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        named_memory = set(Path("/dev/shm").glob("*"))
+        before = named_memory()
         try:
             strikes = soak(options.moments, options.seed)
         except SystemExit:
             print(Path("commands.log").read_text()[-3000:])
             raise
-        require(set(Path("/dev/shm").glob("*")) <= named_memory, "shared memory was left behind")
+        left = named_memory() - before
+        time.sleep(1)  # Another program may be just between making a semaphore and unlinking it.
+        require(not left & named_memory(), "shared memory was left behind")
     print(*(f"{count:4} {what}" for what, count in sorted(strikes.items())), sep="\n")
     print(f"{strikes.total()} signals: no hang, nothing left behind, every run resumed to the right result")
 

@@ -67,6 +67,8 @@ class SavedRun:
             is_the_runs_own = not any(key.startswith(("data.", "split.", "trainer.precision")) for key in self._typed)
             if is_the_runs_own and settings.trainer.check_data and (self.folder.path / "fingerprint.json").exists():
                 now = isolated(lambda: fingerprint(job, self.folder.path))
+                # A reader that need not fit anything may leave the training part empty.
+                now = {what: mark for what, mark in now.items() if "train samples" not in what}
                 refuse_other_data(self.folder.read("fingerprint.json")["marks"], now)
             world = World()
             with targets.blamed_on("Evaluating"):

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -77,7 +78,9 @@ class Run:
 
 
 def train(*overrides, **objects):
-    return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
+    """Without curves.png, which takes longer than most of these runs. `Command` draws it."""
+    with mock.patch("exptrain.run.runner.draw_curves"):
+        return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
 
 
 def refusal(*overrides, **objects):

@@ -25,7 +25,7 @@ def note(journal, **values):
 
 
 def notes(journal):
-    return [json.loads(line) for line in Path(journal).read_text().splitlines()]
+    return [json.loads(line) for line in Path(journal).read_text().split("\n")[:-1]]
 
 
 class Points(Dataset):
@@ -92,6 +92,8 @@ def trouble(how):
         raise ValueError("my own mistake")
     if how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if how == "stop":
+        os.kill(os.getpid(), signal.SIGTERM)
     if how == "exit":
         os._exit(0)
     if how == "hang":
@@ -130,7 +132,7 @@ class TroubledNet(Net):
             note("visits.jsonl")
             if len(notes("visits.jsonl")) == self.visit:
                 trouble(self.how)
-                return super().forward(x) * float("nan")
+                return super().forward(x) * (float("nan") if self.how == "nan" else 1)
         return super().forward(x)
 
 

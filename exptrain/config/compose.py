@@ -57,7 +57,8 @@ class Composer:
             if number is None and whole.search.trials is not None:
                 raise ConfigError("search.trials describes a sweep. Add -m to the command.")
             whole.hydra.job.num = whole.hydra.job.id = number or 0
-            whole.hydra.job.override_dirname = whole.hydra.job.override_dirname.replace("++", "")
+            job: Any = OmegaConf.to_container(whole.hydra.job)  # Unresolved, since it repeats the overrides.
+            whole.hydra.job.override_dirname = job["override_dirname"].replace("++", "")
             with _hydra_resolver(whole):
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
                 raw = self._job_config(whole, overrides, given)

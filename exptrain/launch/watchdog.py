@@ -16,6 +16,7 @@ from exptrain.process import Child, descendants
 
 _DUMP_SIGNAL = signal.SIGUSR1
 _DUMP_SECONDS = 0.3
+_BEFORE_THE_FORK = re.compile(r"^.* in _live\n(?: .*\n)*", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 
 
@@ -54,7 +55,7 @@ class Watchdog:
         time.sleep(_DUMP_SECONDS)
         with log.open("rb") as file:
             file.seek(start)
-            stacks = file.read().decode(errors="replace")
+            stacks = _BEFORE_THE_FORK.sub("", file.read().decode(errors="replace"))
         place = users_line((file, int(line), function) for file, line, function in _FRAME.findall(stacks))
         return Failure(
             f"{child.name} made no progress for {self._timeout:g} s, which is trainer.timeout{place}",

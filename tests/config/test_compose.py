@@ -54,6 +54,7 @@ def test_the_users_files_win_over_the_packaged_ones():
         ("[[1,2],[-200,null]]", [[1, 2], [-200, None]]),
         ("[{a:1,b:2}]", [{"a": 1, "b": 2}]),
         ("${seed}", 0),
+        ("${hydra:job.name}", "exptrain"),
     ],
 )
 def test_values_need_no_quoting(typed, value):

@@ -189,7 +189,7 @@ def test_predict_gives_the_users_labels_and_the_test_accuracy(more):
     assert set(table["prediction"]) <= {"'=high", "low"}
     hits = table["prediction"].str.lstrip("'") == WORDS[18:]
     assert hits.mean() == pytest.approx(run.summary["test"]["accuracy"])
-    assert SavedRun(run.dir).test_metrics() == pytest.approx(run.summary["test"])
+    assert SavedRun(run.dir).test_metrics()[0] == pytest.approx(run.summary["test"])
     torch.save((X[0], "other"), "samples/s5.pt")
     with pytest.raises(ConfigError, match=r"s5\.pt has the target 'other'"):
         SavedRun(run.dir).test_metrics()

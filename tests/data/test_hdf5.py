@@ -160,7 +160,7 @@ def test_predict_reproduces_the_test_error(output):
     else:
         answers = np.load(output) if output == "out.npy" else pd.read_parquet(output).set_index("row").to_numpy()
     assert np.square(answers - Y[:200]).mean() == pytest.approx(run.summary["test"]["mse"], rel=1e-5)
-    assert SavedRun(run.dir).test_metrics() == pytest.approx(run.summary["test"])
+    assert SavedRun(run.dir).test_metrics()[0] == pytest.approx(run.summary["test"])
 
 
 @pytest.mark.skipif(not USPS.exists(), reason="usps.h5 is not in ../shared/data")

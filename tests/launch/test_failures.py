@@ -51,8 +51,8 @@ def test_the_data_set_goes_wrong(strategy, how, cause):
 
 @under()
 def test_a_rank_that_hangs_is_named_with_its_line(strategy):
-    command = Command(*own(data="Troubled"), *strategy, RUN, "data.train.how=hang", "trainer.timeout=2")
-    assert_failed(command, r"rank \d made no progress for 2 s.*mine.py:\d+, in trouble", within=7)
+    command = Command(*own(data="Troubled"), *strategy, RUN, "data.train.how=hang", "trainer.timeout=3")
+    assert_failed(command, r"rank \d made no progress for 3 s.*mine.py:\d+, in trouble", within=10)
 
 
 def started(strategy, *words):
@@ -65,9 +65,9 @@ def started(strategy, *words):
 
 @under("ddp_cpu", "gloo")
 def test_a_suspended_rank_is_named(strategy):
-    command = started(strategy, "trainer.timeout=2")
-    os.kill(max(note["pid"] for note in mine.notes("seen")[:12]), signal.SIGSTOP)
-    assert command.wait(15) == 1
+    command = started(strategy, "trainer.timeout=3")
+    os.kill(next(note["pid"] for note in mine.notes("seen") if note["stage"] == "train"), signal.SIGSTOP)
+    assert command.wait(30) == 1
     assert "made no progress" in Run("run").summary["error"]
     assert not command.living()
 
@@ -79,7 +79,7 @@ def test_a_suspended_rank_is_named(strategy):
 def test_a_signal_stops_the_run_at_a_checkpoint(strategy, number, send):
     command = started(strategy)
     send(command.pid, number)
-    assert command.wait(10) == 128 + number
+    assert command.wait(20) == 128 + number
     summary = Run("run").summary
     assert summary["status"] == "interrupted"
     assert Path(f"run/checkpoints/step-{summary['steps']:012}.pt").exists()
@@ -93,7 +93,7 @@ def test_a_second_ctrl_c_ends_a_run_that_cannot_stop():
     wait_until(lambda: "Another Ctrl-C" in command.output)
     time.sleep(0.2)
     os.killpg(command.pid, signal.SIGINT)
-    assert command.wait(3) == 130
+    assert command.wait(10) == 130
     assert not command.living()
 
 

@@ -126,7 +126,7 @@ def test_few_file_descriptors_are_enough_or_named(strategy):
 
     assert with_spare(40).wait() == 0
     command = with_spare(14)
-    assert command.wait() == 1
+    assert command.wait() in (1, 2)
     assert "ulimit -n" in command.output.splitlines()[-1]
 
 

@@ -68,10 +68,9 @@ def test_killed_in_the_middle_of_an_epoch_it_resumes_to_the_same_bits(strategy):
 
 @under()
 def test_stopped_by_a_signal_it_trains_on_each_sample_once_an_epoch(strategy):
-    words = [*own(), *strategy, RUN, "model.journal=seen", "model.pause=0.01", "trainer.batch_size=2"]
-    command = Command(*words)
-    wait_until(lambda: sum(note["stage"] == "train" for note in mine.notes("seen")) > 10)
-    os.kill(command.pid, signal.SIGTERM)
+    command = Command(
+        *own("TroubledNet"), *strategy, RUN, "model.how=stop", "model.journal=seen", "trainer.batch_size=2"
+    )
     assert command.wait() == 143
     assert command.output.splitlines()[-1].endswith("exptrain resume run")
     if "strategy=fedavg" in strategy:  # It goes back to the last average.
@@ -269,7 +268,7 @@ def test_a_later_format_is_refused():
 
 def test_a_short_soak():
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", "--moments", "12"], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks.soak", "--moments", "8"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
 

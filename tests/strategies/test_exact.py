@@ -7,7 +7,8 @@ from torch import nn, optim
 from tests import mine, plain
 from tests.harness import assert_close, own, refusal, train, under
 
-synchronous = under("single", "ddp_cpu", "gloo", "pool sync")
+synchronous = under("single", "ddp_cpu", "gloo")
+with_pool = under("single", "ddp_cpu", "gloo", "pool sync")
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -34,7 +35,7 @@ def test_the_same_command_gives_the_same_bits(strategy):
     assert not torch.equal(train(*words, "seed=1").weights()["last.weight"], first["last.weight"])
 
 
-@synchronous
+@with_pool
 def test_a_last_batch_with_fewer_samples_than_workers(strategy):
     run = train(*own(), *strategy, "trainer.batch_size=10")
     assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points(), batches=plain.in_order(size=10)))
@@ -87,14 +88,14 @@ def test_frozen_tied_and_unused_parameters(strategy, words, make):
     assert_close(train(*own("Awkward"), *strategy, *words).weights(), plain.fit(model, mine.Points(), make(model)))
 
 
-@synchronous
+@with_pool
 def test_muon(strategy):
     model = plain.fresh(mine.Matrices)
     run = train(*own("Matrices"), *strategy, "optimizer._target_=torch.optim.Muon")
     assert_close(run.weights(), plain.fit(model, mine.Points(), optim.Muon(model.parameters(), lr=0.02)))
 
 
-@synchronous
+@with_pool
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
 def test_sparse_gradients(strategy, optimizer):
     model = plain.fresh(mine.Sparse)
@@ -102,7 +103,7 @@ def test_sparse_gradients(strategy, optimizer):
     assert_close(train(*own("Sparse"), *strategy, f"optimizer={optimizer}").weights(), model)
 
 
-@under("single", "ddp_cpu", "gloo")
+@synchronous
 def test_a_model_that_renormalises_its_own_weights(strategy):
     run = train(*own("Constrained"), *strategy, "trainer.epochs=1")
     model = plain.fit(plain.fresh(mine.Constrained), mine.Points(), batches=plain.in_order(epochs=1))
@@ -110,7 +111,7 @@ def test_a_model_that_renormalises_its_own_weights(strategy):
     assert_close(run.weights(), model)
 
 
-@synchronous
+@with_pool
 def test_clipping_takes_the_whole_steps_gradient(strategy):
     run = train(*own("Awkward"), *strategy, "trainer.clip_grad_norm=0.1", "task.loss.weight=[1,2,4]")
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 4], dtype=torch.float64))
@@ -139,7 +140,7 @@ def test_a_scheduler_advances_once(strategy, words, make, every):
     assert_close(train(*own(), *strategy, *words).weights(), model)
 
 
-@synchronous
+@with_pool
 def test_a_plateau_scheduler_follows_validation(strategy):
     words = ["scheduler=plateau", "scheduler.patience=0", "scheduler.threshold=0.2", "trainer.epochs=5"]
     run = train(*own(), *strategy, *words)
@@ -152,7 +153,7 @@ def test_a_plateau_scheduler_follows_validation(strategy):
     assert_close(run.weights(), model)
 
 
-@under("single", "ddp_cpu", "gloo")
+@synchronous
 def test_a_column_of_outputs_meets_a_row_of_targets_pair_by_pair(strategy):
     numbers = [*own(), *strategy, "data.train.kind=numbers", "data.val.kind=numbers"]
     model = plain.fresh(mine.Net, outputs=1)
@@ -195,7 +196,7 @@ def test_uncollated_samples_give_the_numbers_of_batches(strategy):
     assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
 
 
-@under("single", "ddp_cpu", "gloo")
+@synchronous
 @pytest.mark.parametrize(
     ("name", "options"), [("Views", {"tied": False}), ("Views", {"tied": True}), ("Bounded", {}), ("Centred", {})]
 )

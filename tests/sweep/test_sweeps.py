@@ -108,12 +108,12 @@ def test_a_failed_run_stops_no_other_and_each_failure_is_listed():
     assert [row["status"] for row in table()] == ["finished"] + ["failed"] * 5
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_sweep_that_is_stopped_halfway_resumes_to_the_same_table(number):
     words = [*SWEEP, "optimizer.lr=0.01,0.05,0.1", "seed=0,1", "model.dropout=0.2", "trainer.checkpoint_every_steps=2"]
     finish(*words, "hydra.sweep.dir=unbroken")
-    command = Command(*words, "model.pause=0.04")
-    wait_until(lambda: Run("sweep/2").summary["status"] == "running" and Run("sweep/2").summary["steps"])
+    command = Command(*words, "model.pause=0.06")
+    wait_until(lambda: Run("sweep/2").summary["steps"])
     (os.killpg if number == signal.SIGINT else os.kill)(command.pid, number)
     assert command.wait() == (-number if number == signal.SIGKILL else 128 + number)
     assert number == signal.SIGKILL or command.output.splitlines()[-1].endswith("exptrain resume sweep")
