@@ -132,7 +132,7 @@ class TroubledNet(Net):
             note("visits.jsonl")
             if len(notes("visits.jsonl")) == self.visit:
                 trouble(self.how)
-                return super().forward(x) * (float("nan") if self.how == "nan" else 1)
+                return super().forward(x) * (float("nan") if self.how == "spoil" else 1)
         return super().forward(x)
 
 

@@ -30,7 +30,7 @@ def assert_failed(command, cause, within=5):
     [
         ("raise", r"rank \d: ValueError: my own mistake \(at .*mine.py:\d+, in trouble\)"),
         ("die", r"rank \d was killed by SIGKILL"),
-        ("nan", r"rank \d: the loss is NaN at step \d+"),
+        ("spoil", r"rank \d: the loss is NaN at step \d+"),
     ],
     ids=["exception", "killed", "NaN"],
 )
