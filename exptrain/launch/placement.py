@@ -45,7 +45,7 @@ class Placement:
 def place(strategy: Strategy) -> Placement:
     settings, granted = strategy.job.settings, cores.granted_cores()
     asked, loaders = settings.strategy.workers, settings.loader.workers
-    ranks = strategy.processes(asked or granted, asked=asked is not None)
+    ranks = strategy.processes(asked or strategy.wanted_here(granted), asked=asked is not None)
     threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
     if asked and 1 < ranks < asked:
         strategy.job.notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
@@ -59,6 +59,8 @@ def place(strategy: Strategy) -> Placement:
 
 def make_world(strategy: Strategy, placement: Placement, folder: Path) -> World:
     transport = strategy.job.settings.strategy.transport
+    if strategy.needs_process_group:
+        return GlooWorld(placement.ranks, folder / ".rendezvous")
     if transport != "gloo" and placement.ranks > 1:
         try:
             return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned))

@@ -15,12 +15,21 @@ class Strategy:
     worker: Worker
     optimization: Optimization
 
+    crosses_hosts = True
+    """False where the ranks share more than they send through the world, such as one copy of the weights."""
+    needs_process_group = False
+    """Whether all ranks must be in torch.distributed's default group."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.steps_per_epoch = job.count_batches(len(job.data.train))
 
+    def wanted_here(self, cores: int) -> int:
+        """How many ranks this host offers when the user named no number."""
+        return cores
+
     def processes(self, workers: int, *, asked: bool) -> int:
-        """How many ranks to start, given `workers` cores that the user `asked` for or that are simply there."""
+        """How many ranks to start on all hosts, given `workers` that the user `asked` for or that are simply there."""
         return workers if asked else min(workers, self.steps_per_epoch)
 
     def memory(self, ranks: int) -> int:

@@ -28,6 +28,8 @@ class _Staleness:
 
 
 class LockFree(Strategy):
+    crosses_hosts = False
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         if not job.traits.can_share_weights:

@@ -49,6 +49,8 @@ class Claims:
 
 
 class SyncPool(Synchronous):
+    crosses_hosts = False
+
     def share(self, world: World) -> None:
         super().share(world)
         self._claims = Claims()

@@ -77,5 +77,7 @@ class Synchronous(Strategy):
 class Single(Synchronous):
     """The world of one rank, which gets all the cores as threads."""
 
+    crosses_hosts = False
+
     def processes(self, workers: int, *, asked: bool) -> int:
         return 1

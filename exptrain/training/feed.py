@@ -39,7 +39,7 @@ class Feed:
         settings, train = self._job.settings, self._job.data.train
         if not settings.trainer.shuffle:
             return train.rows
-        if self._world.rank == 0:
+        if self._world.local_rank == 0:
             self._order.copy_(train.shuffled(seeds.generator("order", settings.seed, epoch)))
         self._world.barrier()
         return self._order

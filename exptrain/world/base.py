@@ -17,20 +17,28 @@ class World:
 
     def __init__(self, size: int = 1) -> None:
         self.size = size
-        self.rank = 0
+        self.rank = self.local_rank = 0
+        self.hosts = 1
         self.pulse = Pulse()
         self.waited = 0.0
         """Seconds spent waiting for other ranks."""
 
     def join(self, rank: int, pulse: Pulse) -> None:
-        """Called in each worker, on its copy of the world that was made before the fork."""
-        self.rank, self.pulse = rank, pulse
+        """Called in each worker, on its copy of the world that was made before the fork. `rank` is local."""
+        self.rank = self.local_rank = rank
+        self.pulse = pulse
 
     def barrier(self) -> None:
         """Returns when all ranks have called it."""
 
     def sum(self, tensor: torch.Tensor) -> None:
         """Replaces a contiguous tensor with its sum over the ranks, the same bits on each."""
+
+    def spread(self, tensor: torch.Tensor) -> None:
+        """Replaces a contiguous tensor with rank 0's."""
+        if self.rank:
+            tensor.zero_()
+        self.sum(tensor)
 
     def any(self, bits: int) -> int:
         """The bitwise or of every rank's `bits`."""

@@ -16,25 +16,19 @@ from exptrain.world.base import World
 
 # The watchdog finds and names a stuck rank; gloo's own timeout would blame the ranks that wait for it.
 _NEVER = datetime.timedelta(days=20)
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
-class GlooWorld(World):
+class Gloo(World):
+    """torch.distributed's default group."""
+
     transport = "gloo"
 
-    def __init__(self, size: int, meeting_file: Path) -> None:
-        super().__init__(size)
-        self._meeting_file = meeting_file
-        meeting_file.unlink(missing_ok=True)
-
-    def join(self, rank: int, pulse: Pulse) -> None:
-        super().join(rank, pulse)
-        # A TCPStore, and gloo left to itself, would listen on the network.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-        store = dist.FileStore(str(self._meeting_file), self.size)
+    def _connect(self, store: dist.Store, interface: str) -> None:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
         with self._waiting():
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_NEVER)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=_NEVER)
         self.barrier()
-        self._meeting_file.unlink(missing_ok=True)
 
     def barrier(self) -> None:
         with self._waiting():
@@ -70,3 +64,17 @@ class GlooWorld(World):
         yield
         self.pulse.beat()
         self.waited += time.perf_counter() - began
+
+
+class GlooWorld(Gloo):
+    """On one machine. A TCPStore, and gloo left to itself, would listen on the network."""
+
+    def __init__(self, size: int, meeting_file: Path) -> None:
+        super().__init__(size)
+        self._meeting_file = meeting_file
+        meeting_file.unlink(missing_ok=True)
+
+    def join(self, rank: int, pulse: Pulse) -> None:
+        super().join(rank, pulse)
+        self._connect(dist.FileStore(str(self._meeting_file), self.size), LOOPBACK)
+        self._meeting_file.unlink(missing_ok=True)

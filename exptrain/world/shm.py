@@ -52,6 +52,16 @@ class SharedMemoryWorld(World):
             self.barrier()
             chunk.copy_(total[: len(chunk)])
 
+    def spread(self, tensor: torch.Tensor) -> None:
+        total = self._total.view(tensor.dtype)
+        for chunk in tensor.view(-1).split(len(total)):
+            self.barrier()
+            if self.rank == 0:
+                total[: len(chunk)] = chunk
+            self.barrier()
+            if self.rank:
+                chunk.copy_(total[: len(chunk)])
+
     def any(self, bits: int) -> int:
         combined = 0
         for word in self._all_words(bits):
