@@ -30,6 +30,7 @@ trainer:
   epochs: 10
   batch_size: 64
   shuffle: true
+  device: cpu
   precision: fp32
   channels_last: true
   clip_grad_norm: null

@@ -41,6 +41,8 @@ class SavedRun:
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
         self.settings = amend(self.folder.config(), overrides).settings
         self._typed = {Override.parse(word).key for word in overrides}
+        if "trainer.device" in self._typed and self.settings.trainer.device == "cuda":
+            raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")
         saved = self.folder.read("preprocessing.json")
         self.fitted, self._sizes = Fitted(saved["task"], saved["classes"], saved["data"]), saved["sizes"]
 

@@ -17,7 +17,9 @@ def generator(*name: int | str) -> torch.Generator:
 
 
 def seed_everything(seed: int) -> None:
-    """Seeds the global generators of torch, numpy and `random`."""
+    """Seeds the global generators of torch, of the GPU that this process has taken, and of numpy and `random`."""
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)

@@ -1,6 +1,9 @@
 import os
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
+# Where torch sees a GPU, a child cannot call backward() once its parent has. Tests marked `gpu` start afresh.
+os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 # Runs fork from this process, so what it imports here they need not import again.
 import matplotlib.figure  # noqa: F401

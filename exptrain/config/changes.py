@@ -15,6 +15,7 @@ _FREE = (
     *(
         "loader.workers",
         "loader.depth",
+        "trainer.device",
         "tracking.uri",
         "tracking.enabled",
         "tracking.wait",

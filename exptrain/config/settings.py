@@ -39,6 +39,7 @@ class Trainer(Section):
     epochs: Count
     batch_size: Count
     shuffle: bool
+    device: Literal["auto", "cpu", "cuda"] = "cpu"
     precision: Literal["fp32", "fp64", "bf16"]
     channels_last: bool
     clip_grad_norm: Positive | None

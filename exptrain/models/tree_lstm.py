@@ -36,7 +36,7 @@ class TreeLSTM(nn.Module):
         order = height.argsort(stable=True)[padding:]
         leaves, branches = order[: counts[0]], order[counts[0] :]
         # Padding and absent children point at one more row, of zeros.
-        place = torch.full_like(height, len(order)).index_copy_(0, order, torch.arange(len(order)))
+        place = torch.full_like(height, len(order)).index_copy_(0, order, torch.arange(len(order), device=order.device))
         offsets = torch.stack([left, right], 1)[branches]
         children = place[branches[:, None] + offsets].where(offsets > 0, len(order))
 

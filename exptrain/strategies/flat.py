@@ -38,7 +38,7 @@ def flat_zeros_like(
     for dtype in dict.fromkeys(map(dtype_of, tensors)):
         indices = [index for index, tensor in enumerate(tensors) if dtype_of(tensor) == dtype]
         layout = Layout([tensors[index] for index in indices])
-        buffers.append(torch.zeros(layout.size, dtype=dtype))
+        buffers.append(torch.zeros(layout.size, dtype=dtype, device=tensors[0].device))
         views.update(zip(indices, layout.views(buffers[-1]), strict=True))
     return buffers, [views[index] for index in range(len(tensors))]
 

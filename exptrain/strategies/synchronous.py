@@ -16,6 +16,8 @@ _SAMPLES_THAT_KEEP_A_RANK_BUSY = 4
 
 
 class Synchronous(Strategy):
+    can_use_gpu = False
+
     def processes(self, workers: int, *, asked: bool) -> int:
         batch = min(self.job.settings.trainer.batch_size, len(self.job.data.train))
         least = _SAMPLES_THAT_KEEP_A_RANK_BUSY if self.job.settings.loader.collate else 1
@@ -23,6 +25,8 @@ class Synchronous(Strategy):
 
     def memory(self, ranks: int) -> int:
         job = self.job
+        if job.device.gpus:  # The host's memory holds only what a checkpoint takes.
+            return ranks * job.traits.optimizer_bytes + 2 * job.weight_bytes
         if ranks > 1 and job.settings.strategy.transport != "gloo" and can_slice(job, ranks):
             return (2 * ranks + 1) * job.weight_bytes + job.traits.optimizer_bytes + job.batch_bytes
         return ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes) + job.batch_bytes
@@ -33,6 +37,7 @@ class Synchronous(Strategy):
 
     def join(self, worker: Worker) -> None:
         self.worker = worker
+        self.job.take_device(worker.world.local_rank)
         self.optimization = self.update.join(worker, self.steps_per_epoch)
         statistics = statistics_of(self.job)
         self.statistics = Drift(statistics) if worker.world.size > 1 else None
@@ -76,6 +81,8 @@ class Synchronous(Strategy):
 
 class Single(Synchronous):
     """The world of one rank, which gets all the cores as threads."""
+
+    can_use_gpu = True
 
     crosses_hosts = False
 

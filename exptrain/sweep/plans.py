@@ -53,6 +53,7 @@ def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], numbe
 def import_once() -> None:
     """Runs are forked from this process, so what it imports here they need not import again."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    importlib.import_module("exptrain.training.device").keep_cuda_forkable()
     for module in ("exptrain.launch.host", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"):
         importlib.import_module(module)
 

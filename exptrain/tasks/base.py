@@ -1,5 +1,6 @@
 """What all tasks share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -30,6 +31,16 @@ class Task:
         keywords = getattr(self.criterion, "keywords", {})
         self.sums = getattr(self.criterion, "reduction", keywords.get("reduction")) == "sum"
         """Whether the loss is a sum over the samples, not a mean."""
+
+    def move_to(self, device: torch.device) -> None:
+        """Moves what the loss holds, such as class weights."""
+        if isinstance(self.criterion, nn.Module):
+            self.criterion.to(device)
+        elif isinstance(self.criterion, functools.partial):
+            bound = self.criterion.keywords
+            bound.update(
+                {name: value.to(device) for name, value in bound.items() if isinstance(value, Tensor | nn.Module)}
+            )
 
     def loss(self, model: nn.Module, batch: Any, count: int) -> tuple[Tensor, float]:
         """The loss on `count` samples, and the weight that its mean was taken over."""
@@ -76,7 +87,7 @@ class Task:
             prediction = prediction.float()
         target = batch[1]
         if not isinstance(target, Tensor):
-            target = _as_tensor(target, self.batched)
+            target = _as_tensor(target, self.batched).to(prediction.device)
         return self.align(prediction, target)
 
     def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from exptrain.errors import ConfigError
@@ -30,3 +31,9 @@ class Binary(Task):
         """Over all labels of all samples: F1 is scikit-learn's micro average."""
         hits, wrong = tally["hits"], tally["wrong"]
         return {"accuracy": 1 - ratio(wrong, tally["labels"]), "f1": 2 * hits / max(2 * hits + wrong, 1)}
+
+    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+        if not prediction.is_cuda:
+            return super()._compare(prediction, target, count)
+        with torch.autocast("cuda", enabled=False):  # It refuses BCELoss, even on fp32 values.
+            return super()._compare(prediction, target, count)

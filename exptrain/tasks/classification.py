@@ -84,12 +84,20 @@ class Classification(Task):
 
     def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
         try:
+            if not target.is_cpu and self._skips_and_weighs and not target.is_floating_point():
+                self._check_labels(target, prediction.shape[1])
             return super()._compare(prediction, target, count)
         except IndexError as error:
             raise ConfigError(
                 f"{error} The model has {prediction.shape[1]} outputs. If the labels do not count from 0, "
                 "set data.classes=scan to map them to outputs."
             ) from error
+
+    def _check_labels(self, target: Tensor, classes: int) -> None:
+        """A GPU would only say that an assertion failed, and some calls later."""
+        wrong = ((target < 0) | (target >= classes)) & (target != self._ignored)
+        if wrong.any():
+            raise IndexError(f"Target {int(target[wrong][0])} is out of bounds.")
 
     @functools.cached_property
     def _ignored(self) -> int:

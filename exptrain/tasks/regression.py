@@ -36,8 +36,8 @@ class Regression(Task):
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         # Unbatched samples may differ in length, so their values count as one column.
         columns = target.shape[-1] if target.ndim > 1 and (self.batched or self.data.target_scale) else 1
-        truth = target.double().reshape(-1, columns).numpy()
-        errors = prediction.double().reshape(-1, columns).numpy() - truth
+        truth = target.cpu().double().reshape(-1, columns).numpy()
+        errors = prediction.cpu().double().reshape(-1, columns).numpy() - truth
         mean = truth.mean(0)
         spread = Spread(len(truth), mean, np.square(truth - mean).sum(0))
         return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "spread": spread}

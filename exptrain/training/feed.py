@@ -47,6 +47,8 @@ class Feed:
     def batches(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None = None) -> Iterator[Batch]:
         """A batch for each tensor of rows, in order. Loaders draw on `requests` ahead of the caller."""
         loaded = self._loaders.read(part, epoch, requests) if self._loaders else self._read(part, epoch, requests)
+        if (device := self._job.device).type != "cpu":
+            loaded = ((rows, device.upload(content)) for rows, content in loaded)
         began = time.perf_counter()
         for rows, content in loaded:
             if meter:

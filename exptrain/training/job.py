@@ -20,6 +20,7 @@ from exptrain.process import isolated
 from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
+from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ class Job:
     readers: dict[str, BatchReader]
     traits: Traits = Traits()
     notes: list[str] = field(default_factory=list)
+    device: Device = field(default_factory=Device)
+
+    def take_device(self, local_rank: int) -> None:
+        """After the fork and before the optimizer is built: moves to this rank's GPU, if the run uses GPUs."""
+        if self.device.gpus:
+            self.device.take_gpu(local_rank)
+            self.model.to(self.device.current)
+            self.task.move_to(self.device.current)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
@@ -73,7 +82,7 @@ class Job:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         is_mixed = self.settings.trainer.precision == "bf16"
-        return torch.autocast("cpu", torch.bfloat16) if is_mixed else contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16) if is_mixed else contextlib.nullcontext()
 
     def batch_size_of(self, part: str) -> int:
         return (part != "train" and self.data.evaluation_batch_size) or self.settings.trainer.batch_size
@@ -92,6 +101,7 @@ class Job:
 def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
     """`given` holds the model or the data where they are not to be built. With `fitted`, nothing is fitted again."""
     dtype = dtype_of(settings)
+    device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
     data = _read_data(settings, splitter, given, fitted)
     readers = {
@@ -102,6 +112,8 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
     wanted = [name for name, value in settings.model.items() if value == FROM_DATA and "model" not in given]
     sizes = _sizes(data, wanted) if wanted else {}
     model = given["model"] if "model" in given else build_model(settings, sizes)
+    if isinstance(model, nn.Module):
+        refuse_unless_on_cpu(model)
     model = in_precision(model, settings)
     _make_our_own(model)
     if any(is_lazy(tensor) for tensor in model.parameters()):
@@ -109,7 +121,9 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
             batch = readers["train"].read(data.train.rows[:2], epoch=-1)
             seeds.seed_everything(settings.seed)
             task.loss(model.eval(), batch if settings.loader.collate else batch[0], 2)
-    job = Job(settings, data, splitter.kind, model, sizes, task, readers, notes=data.notes + splitter.notes)
+    job = Job(
+        settings, data, splitter.kind, model, sizes, task, readers, notes=data.notes + splitter.notes, device=device
+    )
     if not job.trainable():
         raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")
     return job

@@ -1,10 +1,11 @@
 """Forward and backward: the one place where a batch becomes gradients."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from exptrain import seeds
 from exptrain.errors import TrainingError
@@ -17,6 +18,8 @@ from exptrain.training.meter import Meter
 class Learner:
     def __init__(self, job: Job, meter: Meter, pulse: Pulse) -> None:
         self._job, self._meter, self._pulse = job, meter, pulse
+        self.before_backward: Callable[[Tensor, float], Tensor] | None = None
+        """Gets each loss with its weight, and returns the tensor to go backward from."""
 
     def backward(self, batch: Batch, *, whole: int, step: int, stream: int = 0) -> float:
         """Adds a share of a batch of `whole` samples to the gradients, and returns the share's weight.
@@ -36,6 +39,8 @@ class Learner:
             if total and not loss.requires_grad:
                 raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
             if weight and loss.requires_grad:
+                if self.before_backward:
+                    loss = self.before_backward(loss, weight)
                 loss.backward(None if task.sums or weight == whole else torch.full_like(loss, weight / whole))
             meter.samples += count
             meter.loss += total

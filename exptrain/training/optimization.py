@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from exptrain.config import targets
+from exptrain.training.device import CPU, moved
 from exptrain.training.job import Job
 from exptrain.training.schedule import SCHEDULED, Schedule
 
@@ -37,7 +38,7 @@ class Optimization:
         self.schedule = Schedule(job, self.optimizer, steps_per_epoch)
         self._clip_norm = job.settings.trainer.clip_grad_norm
         is_fused_sgd = type(self.optimizer) is optim.SGD and self.optimizer.defaults["fused"]
-        self._has_shortcut = is_fused_sgd and len(self.optimizer.state) == len(tensors)
+        self._has_shortcut = is_fused_sgd and len(self.optimizer.state) == len(tensors) and job.device.type == "cpu"
 
     def step(self, factor: float = 1.0) -> None:
         """Steps on `factor` times the tensors' gradients, clipped, and clears them."""
@@ -72,20 +73,29 @@ class Optimization:
         self.optimizer.state = _copied(memory)
 
     def state(self) -> OptimizerState:
+        """On the CPU, wherever the tensors are."""
         state = self.optimizer.state
-        return {
+        kept = {
             "tensors": {name: dict(state[tensor]) for name, tensor in self.tensors.items() if state.get(tensor)},
             "groups": [
                 {key: value for key, value in group.items() if key not in _NOT_SAVED}
                 for group in self.optimizer.param_groups
             ],
         }
+        return moved(kept, CPU)  # type: ignore[no-any-return]
 
     def load(self, state: OptimizerState) -> None:
+        # As torch has it: the count of steps lies on the CPU, unless a kernel reads it.
+        counts_on_device = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
         for name, tensor in self.tensors.items():
             if name in state["tensors"]:
                 kept = state["tensors"][name].items()
-                self.optimizer.state[tensor] = {key: _laid_out_like(tensor, value) for key, value in kept}
+                self.optimizer.state[tensor] = {
+                    key: copy.deepcopy(value)
+                    if key == "step" and not counts_on_device
+                    else _laid_out_like(tensor, value)
+                    for key, value in kept
+                }
         for group, saved in zip(self.optimizer.param_groups, state["groups"], strict=True):
             group.update(saved)
 
@@ -98,6 +108,7 @@ def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
     can_fuse = (
         make.func in _FUSABLE
         and not {"fused", "foreach", "dampening"} & spec.keys()
+        and (make.func is not optim.Adagrad or job.device.type == "cpu")  # Not every torch fuses it on a GPU.
         and not job.traits.sparse_gradients
         and not job.traits.changes_own_weights
         and all(tensor.is_floating_point() and _has_no_gaps(tensor) for tensor in tensors)
@@ -124,4 +135,4 @@ def _laid_out_like(tensor: Tensor, value: Any) -> Any:
     """Fused optimizers walk a parameter and its state through memory side by side."""
     if isinstance(value, Tensor) and value.shape == tensor.shape and not value.is_sparse:
         return torch.empty_like(tensor, dtype=value.dtype).copy_(value)
-    return copy.deepcopy(value)
+    return moved(copy.deepcopy(value), tensor.device)

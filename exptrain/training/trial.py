@@ -13,6 +13,7 @@ from exptrain.config.targets import blamed_on
 from exptrain.errors import ConfigError, suggest
 from exptrain.failure import ChildFailed
 from exptrain.process import isolated
+from exptrain.training.device import count_gpus
 from exptrain.training.job import Job, Traits
 from exptrain.training.optimization import Optimization
 
@@ -22,6 +23,7 @@ _SAMPLES = 3
 def tried(job: Job) -> Job:
     """The job with its traits known, and its convolutions in channels-last order if they bear it."""
     _check_validation_is_there(job)
+    _check_device(job)
     traits, streams = isolated(lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}))
     for name, reader in job.readers.items():
         reader.drawn_from = streams[name]
@@ -29,6 +31,11 @@ def tried(job: Job) -> Job:
         raise ConfigError("The model's BatchNorm needs 2 samples at a time, and loader.collate=false gives it one.")
     if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
         raise ConfigError("The model's BatchNorm needs 2 samples in a batch. Raise trainer.batch_size.")
+    if traits.overlapping_weights and job.device.gpus:
+        raise ConfigError(
+            "Two of the model's parameters are views of the same memory, and a move to the GPU would untie them. "
+            "Use one parameter in both places, or set trainer.device=cpu."
+        )
     if len(job.trainable()) < len(list(job.model.parameters())):
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
     if not traits.overlapping_weights and _bears_channels_last(job):
@@ -46,6 +53,14 @@ def _check_validation_is_there(job: Job) -> None:
     if job.settings.scheduler.interval == "validation":
         raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
     job.notes.append("There is no validation part, so the last model counts as the best.")
+
+
+def _check_device(job: Job) -> None:
+    if job.device.gpus:
+        count = count_gpus(required=True)  # Again, since building the model or the data may have started CUDA.
+        job.notes.append(f"Training on CUDA. This host has {count} GPU{'s' * (count > 1)}.")
+    elif job.settings.trainer.device == "auto":
+        job.notes.append("trainer.device=auto chose the CPU.")
 
 
 def _try_step(job: Job) -> Traits:

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from exptrain.training.device import CPU, moved
+
 Weights = dict[str, Any]
 
 
 def snapshot(model: nn.Module) -> Weights:
-    """A compact copy. Saving a view would save all the shared memory behind it."""
+    """A compact copy on the CPU. Saving a view would save all the shared memory behind it."""
     weights = model.state_dict()
     for name, value in weights.items():
-        is_dense = isinstance(value, Tensor) and not value.is_sparse
-        weights[name] = value.clone(memory_format=torch.contiguous_format) if is_dense else copy.deepcopy(value)
+        if isinstance(value, Tensor) and not value.is_sparse:
+            weights[name] = value.cpu().clone(memory_format=torch.contiguous_format)
+        else:
+            weights[name] = moved(copy.deepcopy(value), CPU)
     return weights
 
 

@@ -76,5 +76,8 @@ class GlooWorld(Gloo):
 
     def join(self, rank: int, pulse: Pulse) -> None:
         super().join(rank, pulse)
-        self._connect(dist.FileStore(str(self._meeting_file), self.size), LOOPBACK)
+        # Later groups, such as NCCL's, open the store again, when only this descriptor still leads to it.
+        descriptor = os.open(self._meeting_file, os.O_RDWR | os.O_CREAT, 0o600)
+        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(self._meeting_file)
+        self._connect(dist.FileStore(path, self.size), LOOPBACK)
         self._meeting_file.unlink(missing_ok=True)
