@@ -21,9 +21,11 @@ def train(
     """
     from exptrain.config.compose import Composer
     from exptrain.run.start import start_run
+    from exptrain.run.together import mistakes_shared
 
-    given = _given(model, data)
-    composed = Composer(config_dir).compose(overrides, given=list(given))
+    with mistakes_shared():
+        given = _given(model, data)
+        composed = Composer(config_dir).compose(overrides, given=list(given))
     return start_run(composed.config, composed.run_dir, renumber=composed.run_dir_is_default, given=given, quiet=quiet)
 
 

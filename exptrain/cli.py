@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import textwrap
@@ -94,6 +95,8 @@ def train(parser: Parser, words: list[str]) -> int | None:
 
         show(options)
     elif options.multirun:
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1":
+            raise ConfigError("torchrun starts the processes of one run, not a sweep. Drop -m, or drop torchrun.")
         from exptrain.sweep.start import start_sweep
 
         start_sweep(options.overrides, options.config_dir)

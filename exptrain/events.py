@@ -23,6 +23,7 @@ class Prepared:
     preprocessing: dict[str, Any]
     baselines: dict[str, dict[str, float]]
     notes: list[str]
+    hosts: int = 1
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ class Standing:
 class File:
     name: str
     content: bytes
+
+
+@dataclass(frozen=True)
+class Printed:
+    """More of the log of a rank on another host."""
+
+    log: str
+    text: bytes
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ _NOT_THE_USERS = (
     "<frozen",
 )
 
+BROKEN_LINK = "the connection to another host broke"
+"""In the cause of a failure that only follows from another, elsewhere."""
+
 
 @dataclass(frozen=True)
 class Failure:

@@ -1,5 +1,6 @@
 """Gathers the ranks' losses and times, and reports them to the runner."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -55,6 +56,9 @@ class Logbook:
             self._worker.report(Metrics(self._progress.step, self._progress.epoch, named))
 
     def standing(self) -> None:
+        if self._worker.world.hosts > 1:
+            for event in itertools.chain(*self._worker.world.gather(self._worker.unsent())):
+                self._worker.send(event)
         meters = self._worker.world.gather(self._worker.meter)
         samples, seconds = _totals(meters)
         speed = {

@@ -1,7 +1,9 @@
-"""Which settings may change when a run resumes."""
+"""Which settings may change when a run resumes, and which may differ between its hosts."""
 
 import glob
-from pathlib import Path
+import json
+import os
+from collections.abc import Collection
 from typing import Any
 
 from exptrain.config.packaged import with_later_keys
@@ -24,6 +26,9 @@ _FREE = (
     ),
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
 )
+_OF_ONE_HOST = (
+    *("strategy.workers", "strategy.threads", "loader.workers", "loader.depth", "trainer.memory_gb", "tracking."),
+)
 
 
 def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -40,6 +45,29 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
             )
         if int(now) < int(was):  # type: ignore[arg-type]
             raise ConfigError(f"trainer.epochs can only grow when resuming, and this run has {was}.")
+
+
+def common_to_hosts(config: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, the settings that the hosts of one run must agree on."""
+    return {key: value for key, value in flatten(with_later_keys(config)) if not key.startswith(_OF_ONE_HOST)}
+
+
+def paths_in(config: dict[str, Any]) -> list[str]:
+    """The keys whose values name files on this host."""
+    texts = ((key, value) for key, value in flatten(config) if isinstance(value, str) and value)
+    return [key for key, value in texts if key.startswith(("data.", "model.")) and _is_there(value)]
+
+
+def difference_between_hosts(
+    first: dict[str, Any], second: dict[str, Any], paths: Collection[str]
+) -> tuple[str, Any, Any] | None:
+    """Paths may differ, since the data that they lead to is compared."""
+    ours, theirs = common_to_hosts(first), common_to_hosts(second)
+    for key in ours | theirs:
+        is_path = key in paths or key == "data.path"
+        if json.dumps(ours.get(key)) != json.dumps(theirs.get(key)) and not is_path:
+            return key, ours.get(key), theirs.get(key)
+    return None
 
 
 def refuse_missing_logins(settings: Settings) -> None:
@@ -61,5 +89,8 @@ def _is_moved_data(key: str, was: Any, now: Any) -> bool:
     """The data's fingerprint then decides whether it is the same data."""
     if not key.startswith("data.") or not isinstance(now, str) or not isinstance(was, str | None):
         return False
-    is_there = Path(now).expanduser().exists() or any(glob.iglob(now))  # noqa: PTH207
-    return key == "data.path" or (was is not None and is_there)
+    return key == "data.path" or (was is not None and _is_there(now))
+
+
+def _is_there(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path)) or any(glob.iglob(path))  # noqa: PTH110, PTH111, PTH207

@@ -5,6 +5,7 @@ import fcntl
 import math
 import os
 import tempfile
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from exptrain import cgroups
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 _limit: ContextVar[float] = ContextVar("limit", default=math.inf)
+_tasks: ContextVar[int] = ContextVar("tasks", default=1)
 
 
 def allowed_cores() -> list[int]:
@@ -42,12 +44,26 @@ def limit_cores(count: int) -> None:
     _limit.set(count)
 
 
+@contextlib.contextmanager
+def pooled_with_tasks(cores_of_tasks: list[list[int]]) -> Iterator[None]:
+    """Takes over the cores of all the tasks that srun started on this host, ours among them."""
+    before = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    tasks = _tasks.set(len(cores_of_tasks))
+    if before:
+        os.sched_setaffinity(0, before.union(*cores_of_tasks))
+    try:
+        yield
+    finally:
+        _tasks.reset(tasks)
+        if before:
+            os.sched_setaffinity(0, before)
+
+
 def granted_cores() -> int:
     """How many cores' worth of time we get, after affinity, a container's quota and Slurm."""
-    slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
-    return max(
-        int(min(len(allowed_cores()), cpu_quota(), _limit.get(), int(slurm) if slurm.isdigit() else math.inf)), 1
-    )
+    each, all_here = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
+    slurm = int(each) * _tasks.get() if each.isdigit() else int(all_here) if all_here.isdigit() else math.inf
+    return max(int(min(len(allowed_cores()), cpu_quota(), _limit.get(), slurm)), 1)
 
 
 def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> float:

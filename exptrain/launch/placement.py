@@ -1,17 +1,20 @@
 """How many processes and threads a run gets, where they run, and how they reach each other."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from exptrain.cluster.hosts import Hosts
 from exptrain.errors import ConfigError
 from exptrain.launch import cores
 from exptrain.process import c_function
 from exptrain.strategies.base import Strategy
 from exptrain.world.base import World
 from exptrain.world.gloo import GlooWorld
+from exptrain.world.network import NetworkWorld, TwoLevelWorld
 from exptrain.world.shm import SharedMemoryWorld
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -24,6 +27,9 @@ class Placement:
     granted: int
     pinned: list[int]
     """The cores of all ranks and their loaders, or none where they must share, among themselves or with another run."""
+    first_rank: int = 0
+    counts: tuple[int, ...] = ()
+    """The ranks of each host. All else is about this one."""
 
     def pin(self, rank: int, *, loaders: bool = False) -> None:
         """Keeps this process, and those that it starts, on the rank's cores or on those of its loaders."""
@@ -42,10 +48,19 @@ class Placement:
             mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def place(strategy: Strategy) -> Placement:
-    settings, granted = strategy.job.settings, cores.granted_cores()
+def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
+    settings, granted, hosts = strategy.job.settings, cores.granted_cores(), hosts or Hosts()
     asked, loaders = settings.strategy.workers, settings.loader.workers
-    ranks = strategy.processes(asked or strategy.wanted_here(granted), asked=asked is not None)
+    if hosts.count > 1 and not strategy.crosses_hosts:
+        name = settings.choices["strategy"]
+        reason, instead = "shares one copy of the weights", "local_sgd"
+        if name in ("single", "prefetch") or not settings.loader.collate:
+            reason, instead = "works within one host", "ddp_cpu" + " loader.collate=false" * (name == "pool")
+        raise ConfigError(f"strategy={name} {reason}, so it cannot span {hosts.count} hosts. Use strategy={instead}.")
+    named = asked or hosts.workers
+    offers, were_named = zip(*hosts.gather((named or strategy.wanted_here(granted), bool(named))), strict=True)
+    counts = _dealt_out(strategy.processes(sum(offers), asked=any(were_named)), offers)
+    ranks = counts[hosts.index]
     threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
     if asked and 1 < ranks < asked:
         strategy.job.notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
@@ -54,21 +69,42 @@ def place(strategy: Strategy) -> Placement:
             f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "
             f"The run will finish, but strategy.workers={granted} would be faster."
         )
-    return Placement(ranks, threads, granted, pinned=cores.claim(ranks * (threads + loaders)))
+    pinned = cores.claim(ranks * (threads + loaders))
+    return Placement(ranks, threads, granted, pinned, sum(counts[: hosts.index]), tuple(counts))
 
 
-def make_world(strategy: Strategy, placement: Placement, folder: Path) -> World:
+def _dealt_out(total: int, offers: Sequence[int]) -> list[int]:
+    """Each host gets a rank, even one that will idle. No host gets more than it offers."""
+    counts = list(offers)
+    while sum(counts) > max(total, len(counts)):
+        counts[max(reversed(range(len(counts))), key=counts.__getitem__)] -= 1
+    return counts if len(counts) > 1 else [total]
+
+
+def make_world(strategy: Strategy, placement: Placement, folder: Path, hosts: Hosts | None = None) -> World:
+    local = None if strategy.needs_process_group else _without_gloo(strategy, placement)
+    if hosts is None or hosts.count == 1:
+        return local or GlooWorld(placement.ranks, folder / ".rendezvous")
+    counts = list(placement.counts)
+    if not all(hosts.gather(local is not None and strategy.job.settings.strategy.transport != "gloo")) or not local:
+        return NetworkWorld(counts, hosts.index, hosts.store, hosts.interface)
+    across = NetworkWorld([1] * hosts.count, hosts.index, hosts.store, hosts.interface)
+    return TwoLevelWorld(local, across, counts, hosts.index)
+
+
+def _without_gloo(strategy: Strategy, placement: Placement) -> World | None:
     transport = strategy.job.settings.strategy.transport
-    if strategy.needs_process_group:
-        return GlooWorld(placement.ranks, folder / ".rendezvous")
-    if transport != "gloo" and placement.ranks > 1:
-        try:
-            return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned))
-        except (OSError, ImportError) as error:
-            if transport == "shm":
-                raise ConfigError(
-                    f"strategy.transport=shm needs a little room in /dev/shm ({error}). Raise its size "
-                    "(docker run --shm-size), or set strategy.transport=gloo."
-                ) from error
-            strategy.job.notes.append(f"/dev/shm cannot be used ({error}), so the workers merge through gloo.")
-    return World() if placement.ranks == 1 else GlooWorld(placement.ranks, folder / ".rendezvous")
+    if placement.ranks == 1:
+        return World()
+    if transport == "gloo":
+        return None
+    try:
+        return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned))
+    except (OSError, ImportError) as error:
+        if transport == "shm":
+            raise ConfigError(
+                f"strategy.transport=shm needs a little room in /dev/shm ({error}). Raise its size "
+                "(docker run --shm-size), or set strategy.transport=gloo."
+            ) from error
+        strategy.job.notes.append(f"/dev/shm cannot be used ({error}), so the workers merge through gloo.")
+    return None

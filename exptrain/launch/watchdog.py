@@ -16,6 +16,7 @@ from exptrain.process import Child, descendants
 
 _DUMP_SIGNAL = signal.SIGUSR1
 _DUMP_SECONDS = 0.3
+_LONGEST_ROUND_SECONDS = 24 * 3600
 _BEFORE_THE_FORK = re.compile(r"^.* in _live\n(?: .*\n)*", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 
@@ -27,8 +28,9 @@ def dump_stack_on_request() -> None:
 
 
 class Watchdog:
-    def __init__(self, pulses: list[Pulse], timeout: float) -> None:
-        self._pulses, self._timeout = pulses, timeout
+    def __init__(self, pulses: list[Pulse], timeout: float, *, sees_all: bool = True) -> None:
+        """Unless it `sees_all` ranks, ours may be waiting for a host that makes progress, as its watchdog knows."""
+        self._pulses, self._timeout, self._deadlock = pulses, timeout, timeout if sees_all else _LONGEST_ROUND_SECONDS
         self._beats = [pulse.beats for pulse in pulses]
         self._still = [0.0] * len(pulses)
         self._looked_at = time.monotonic()
@@ -42,7 +44,7 @@ class Watchdog:
             self._beats[rank] = pulse.beats
         still = [rank for rank in working if self._still[rank] > self._timeout]
         culprits = [rank for rank in still if not self._pulses[rank].waiting or _is_suspended(ranks[rank])]
-        if not culprits and len(still) == len(working):
+        if not culprits and still and all(self._still[rank] > self._deadlock for rank in working):
             culprits = sorted(still, key=lambda rank: -self._still[rank])
         return culprits[0] if culprits else None
 

@@ -10,7 +10,10 @@ from exptrain.events import Metrics, Prepared
 from exptrain.folder import FORMAT, RunFolder, Summary
 from exptrain.run.environment import describe_environment
 
-_TOLD = ("samples", "task", "split", "parameters", "workers", "threads", "transport", "steps_per_epoch", "baselines")
+_TOLD = (
+    *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
+    *("hosts", "workers", "threads", "transport"),
+)
 
 
 class Record:

@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from exptrain.cluster.hosts import End, Hosts
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
-from exptrain.events import Checkpoint, Ended, File, Metrics, Prepared, Standing, Tick
-from exptrain.failure import Failure
+from exptrain.events import Checkpoint, Ended, File, Metrics, Prepared, Printed, Standing, Tick
+from exptrain.failure import BROKEN_LINK, Failure
 from exptrain.folder import RunFolder, Summary
 from exptrain.process import Channel, Child, Done, redirect_output
 from exptrain.run.curves import draw_curves
@@ -37,7 +38,9 @@ class Runner:
         signals: Signals,
         *,
         quiet: bool,
+        hosts: Hosts | None = None,
     ) -> None:
+        self._hosts = hosts or Hosts()
         self._config, self._folder, self._uri, self._given, self._signals = config, folder, uri, given, signals
         self._record, self._terminal = Record(folder), Terminal(config.settings, quiet=quiet)
         self._redact = Redactor(config.from_environment, uri)
@@ -47,6 +50,7 @@ class Runner:
         """Returns the summary of a finished run, and raises for any other end."""
         with self._start_tracker():
             error = self._train()
+            self._hosts.tell_end(error)
             if isinstance(error, ConfigError):
                 raise error
             # On a full disk these fail too, and must not hide the cause.
@@ -60,6 +64,7 @@ class Runner:
 
     def recall(self) -> Summary:
         """For a run that is finished already: shows its result, and delivers what MLflow lacks."""
+        self._hosts.tell_end(None)
         with self._start_tracker():
             self._terminal.note("This run is finished. A larger trainer.epochs would train it further.")
             self._terminal.result(self._record.summary)
@@ -72,7 +77,7 @@ class Runner:
         return self._tracker
 
     def _train(self) -> ExptrainError | None:
-        restarts, most = 0, self._config.settings.trainer.max_restarts
+        restarts, most = 0, self._config.settings.trainer.max_restarts if self._hosts.count == 1 else 0
         log = self._folder.logs / "setup.log"
         printed_before = log.stat().st_size if log.exists() else 0
         while True:
@@ -81,6 +86,8 @@ class Runner:
                 outcome = self._follow(host)
                 if not isinstance(outcome, Failure):
                     return outcome
+                if BROKEN_LINK in outcome.cause and (end := self._hosts.heard_end(suspicious=True)):
+                    return self._end_from_elsewhere(end)
                 cause = self._redact(outcome.cause)
                 if not outcome.death and not self._has_begun:
                     printed = log.read_bytes()[printed_before:][-4000:]
@@ -105,9 +112,9 @@ class Runner:
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         from exptrain.launch.host import Host
 
-        Host(self._config, self._given, self._folder, self._signals.stop).run(channel)
+        Host(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
 
-    def _follow(self, host: Child) -> Failure | Interrupted | None:
+    def _follow(self, host: Child) -> Failure | ExptrainError | None:
         finished = prepared = announced = False
         while True:
             if self._signals.stop.signal and (self._signals.insisted or not prepared):
@@ -117,6 +124,8 @@ class Runner:
                 self._terminal.note("Stopping at a checkpoint. Another Ctrl-C stops at once.")
             self._record.note_run_id(self._tracker.run_id())
             if not host.channel.connection.poll(_LOOK_SECONDS):
+                if end := self._hosts.heard_end():
+                    return self._end_from_elsewhere(end)
                 continue
             match event := host.receive():
                 case Prepared():
@@ -132,6 +141,9 @@ class Runner:
                     self._record.update(**event.values)
                 case File():
                     self._folder.write_file(event.name, event.content)
+                case Printed():
+                    with (self._folder.logs / Path(event.log).name).open("ab") as log:
+                        log.write(event.text)
                 case Checkpoint():
                     self._folder.write_checkpoint(event.step, event.content)
                 case Ended():
@@ -154,7 +166,7 @@ class Runner:
             self._record.update(status=status, error=str(error) if status == "failed" else None)
         except OSError as cause:
             return error or self._cannot_write(cause)
-        if error is None:
+        if error is None and self._hosts.leads:
             self._terminal.result(self._record.summary)
         if self._record.summary["steps"] and not self._signals.insisted:
             with contextlib.suppress(OSError):
@@ -168,9 +180,16 @@ class Runner:
         self._terminal.files(self._folder.path, whereabouts)
         self._record.note_run_id(self._tracker.run_id())
 
+    def _end_from_elsewhere(self, end: End) -> ExptrainError | None:
+        if end.exit_status > 128:
+            return self._interruption()
+        is_refusal = end.exit_status == ConfigError.exit_status and not (self._has_begun and self._hosts.leads)
+        return (ConfigError if is_refusal else TrainingError)(end.cause, end.details) if end.exit_status else None
+
     def _interruption(self) -> Interrupted:
-        number = self._signals.stop.signal
-        return Interrupted(f"Stopped by {signal.Signals(number).name}. Go on with: {self._how_to_resume()}", number)
+        number = self._signals.stop.signal or signal.SIGTERM  # The signal may have come to another host.
+        advice = f"Go on with: {self._how_to_resume()}" if self._hosts.leads else f"{self._hosts.names[0]} has the run."
+        return Interrupted(f"Stopped by {signal.Signals(number).name}. {advice}", number)
 
     def _cannot_write(self, error: OSError) -> TrainingError:
         cause = f"cannot write to {self._folder.path}: {error.strerror}"

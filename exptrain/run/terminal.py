@@ -60,8 +60,9 @@ class Terminal:
         layout = f"{_count(plan.workers, 'worker')} of {_count(plan.threads, 'thread')}"
         if settings.loader.workers:
             layout += f" and {_count(settings.loader.workers, 'loader')}"
-        through = {"shm": ", through shared memory", "gloo": ", through gloo"}.get(plan.transport, "")
-        row("strategy", f"{choices['strategy']}: {layout} on {_count(plan.cores, 'core')}{through}")
+        through = plan.transport.replace("shm", "shared memory").replace("+", " and ")
+        room = _count(plan.hosts, "host") if plan.hosts > 1 else _count(plan.cores, "core")
+        row("strategy", f"{choices['strategy']}: {layout} on {room}" + f", through {through}" * (through != "none"))
         for note in plan.notes:
             self.note(note)
         if plan.first_step:

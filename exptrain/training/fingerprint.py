@@ -48,12 +48,14 @@ def fingerprint(job: Job, run_folder: Path) -> Fingerprint:
     return marks
 
 
-def refuse_other_data(before: Fingerprint, now: Fingerprint) -> None:
+def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
     """New files, such as a cache, do not count: if they are samples, that shows in the number of samples."""
     changed = [what for what in now if what in before and _differ(before[what], now[what])]
-    if now and (gone := [what for what in before if " in data." in what and what not in now]):
-        changed.append(f"{gone[0]} is gone")
-    if changed:
+    return changed + [f"{what} is gone" for what in before if now and " in data." in what and what not in now]
+
+
+def refuse_other_data(before: Fingerprint, now: Fingerprint) -> None:
+    if changed := differences(before, now):
         raise ConfigError(
             f"The data has changed since training began: {changed[0]}. Put the old data back, or name where it is "
             "now. If you know that it is the same, add trainer.check_data=false."

@@ -24,6 +24,8 @@ class Worker:
     stop: StopFlag
     send: Callable[[Any], None]
     """Sends an event to the runner."""
+    unsent: Callable[[], list[Any]] = list
+    """On a host without the folder: takes the events that wait for rank 0 to send them."""
 
     @classmethod
     def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":

@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from exptrain.flags import Pulse
 from exptrain.world.base import World
+
+T = TypeVar("T")
 
 # The watchdog finds and names a stuck rank; gloo's own timeout would blame the ranks that wait for it.
 _NEVER = datetime.timedelta(days=20)
@@ -39,10 +42,22 @@ class Gloo(World):
             dist.all_reduce(tensor)
 
     def any(self, bits: int) -> int:
-        word = torch.tensor(bits)
+        word = torch.tensor(int(bits))
         with self._waiting():
             dist.all_reduce(word, dist.ReduceOp.BOR)
         return int(word)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        with self._waiting():
+            dist.gather_object(value, values or None)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        holder = [value]
+        with self._waiting():
+            dist.broadcast_object_list(holder, 0)
+        return holder[0]
 
     def _exchange(self, data: bytes, *, receive: bool) -> list[bytes]:
         lengths = torch.zeros(self.size, dtype=torch.int64)

@@ -1,12 +1,14 @@
 """Hosts made of network namespaces, on a bridge that is in a namespace too. Nothing outside can reach them."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import signal
 import subprocess
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,11 @@ class Host:
     @property
     def prefix(self):
         return ["ip", "netns", "exec", self.name]
+
+    def enter(self):
+        """Moves the calling process here."""
+        with Path("/run/netns", self.name).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def limit(self, rate):
         """Limits what this host sends, as in `100mbit`."""

@@ -1,0 +1,1 @@
+"""One run on several hosts that torchrun or Slurm has started."""

@@ -1,0 +1,45 @@
+"""Lets a job that its launcher starts again find the folder that it made, whose name holds the time."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from exptrain.cluster.seat import Seat
+from exptrain.config.changes import common_to_hosts
+from exptrain.files import write_atomically
+from exptrain.folder import RunFolder
+
+_BOOKMARKS = Path("outputs/.jobs")
+_runs_of_this_process = itertools.count()
+
+
+class Bookmark:
+    def __init__(self, seat: Seat, config: dict[str, Any], fixed_path: Path | None) -> None:
+        run = next(_runs_of_this_process), fixed_path or common_to_hosts(config)
+        of_agent = [_file(seat.agent, run)] if seat.agent else []
+        of_job = [_file(seat.slurm_job, run)] if seat.slurm_job and not fixed_path else []
+        # torchrun does not count the restarts that it makes when a host comes or goes.
+        self._files, self._trusted = of_agent + of_job, of_agent + of_job * seat.is_restart
+
+    def folder(self) -> Path | None:
+        paths = (Path(os.fsdecode(file.read_bytes())) for file in self._trusted if file.exists())
+        return next((path for path in paths if RunFolder(path).is_taken), None)
+
+    def keep(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):  # The run's own folder may be elsewhere, and writable.
+            for file in self._files:
+                _BOOKMARKS.mkdir(parents=True, exist_ok=True)
+                write_atomically(file, bytes(folder))
+
+    def discard(self) -> None:
+        for file in self._files:
+            with contextlib.suppress(OSError):
+                file.unlink()
+                _BOOKMARKS.rmdir()
+
+
+def _file(*identity: Any) -> Path:
+    return _BOOKMARKS / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]

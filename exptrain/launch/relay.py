@@ -1,0 +1,24 @@
+"""What a rank on a host without the folder has to say. It waits here until the ranks next report together."""
+
+from pathlib import Path
+from typing import Any
+
+from exptrain.events import Printed
+
+
+class Relay:
+    def __init__(self, log: Path) -> None:
+        self._log, self._offset = log, 0
+        self._events: list[Any] = []
+
+    def send(self, event: Any) -> None:
+        self._events.append(event)
+
+    def unsent(self) -> list[Any]:
+        events, self._events = self._events, []
+        with self._log.open("rb") as file:
+            file.seek(self._offset)
+            if text := file.read():
+                self._offset += len(text)
+                events.append(Printed(self._log.name, text))
+        return events
