@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
@@ -19,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY
+from exptrain.config.loader import Loader
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults
 from exptrain.config.resolved import Config, resolve
@@ -44,7 +44,7 @@ class Composer:
             search_path.prepend("user", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main"))
         setup_globals()
         JobRuntime().set("name", "exptrain")
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = Loader(search_path)
 
     def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
         """`given` names the groups whose object comes from Python.

@@ -87,3 +87,11 @@ def test_hydras_other_flags(flags, shown, capsys):
 def test_help_and_mistyped_keys_are_answered_without_torch(word):
     code = f"import sys; from exptrain.cli import main; main([{word!r}]); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_nothing_stays_from_an_earlier_composition():
+    (recipe := Path("conf/experiment/mine.yaml")).parent.mkdir(parents=True)
+    for seed, words, epochs in [(1, ["trainer.epochs=3"], 3), (1, [], 10), (2, ["trainer.epochs=4"], 4), (2, [], 10)]:
+        recipe.write_text(f"# @package _global_\nseed: {seed}\n")
+        settings = Composer("conf").compose(["experiment=mine", *words]).config.settings
+        assert (settings.seed, settings.trainer.epochs) == (seed, epochs)
