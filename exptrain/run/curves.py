@@ -32,7 +32,6 @@ def draw_curves(folder: RunFolder, summary: Summary) -> None:
         label = name.replace("rank_loss/", "rank ") if len(ranks) <= _MOST_LABELS else None
         plot(losses, name, label=label, linewidth=1, alpha=0.7)
     plot(losses, "train/loss", label="all ranks", color="black", linewidth=1.2)
-    losses.set(title="Training loss", xlabel="step")
 
     best = summary.get("best") or {}
     if best.get("metric") and best["value"] is not None:
@@ -40,8 +39,12 @@ def draw_curves(folder: RunFolder, summary: Summary) -> None:
         step = best["epoch"] * summary["steps_per_epoch"]
         label = f"best: {best['value']:.4g}, epoch {best['epoch']}"
         validation.plot(step, best["value"], "*", color="crimson", markersize=14, label=label)
-    validation.set(title=best.get("metric") or "No validation", xlabel="step")
-    for axes in (losses, validation):
+    for axes, title in ((losses, "Training loss"), (validation, best.get("metric") or "No validation")):
+        # To find these places by itself, Matplotlib would lay out all the ticks several times over.
+        axes.set_title(title, y=1)
+        axes.set_xlabel("step")
+        axes.xaxis.set_label_coords(0.5, -0.1)
+        axes.yaxis.set_label_coords(0, 0.5)
         axes.grid(alpha=0.3)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
