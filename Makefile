@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/run.stamp
 	$(BIN)/python -m exptrain +strategy=ddp_cpu $(ARGS)
 
+# A third worker uses the time that tests spend waiting.
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ python -m benchmarks.soak [--moments 100] [--seed 0]
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -41,6 +42,10 @@ EXACT = {
 LOCK_FREE = {name: [f"strategy={name}", "strategy.workers=2"] for name in ("hogwild", "pool")}
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 HANG_SECONDS = 90
+PRELOADED = (
+    *("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg", "benchmarks.workloads"),
+    *("exptrain.run.start", "exptrain.launch.host", "exptrain.tracking.dispatch"),
+)
 
 
 def require(condition: object, complaint: str) -> None:
@@ -58,6 +63,7 @@ class Command:
     def _main(self, words: tuple[str, ...]) -> None:
         os.setsid()
         redirect_output(Path("commands.log"))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         sys.exit(cli.main(words))
 
     def processes(self) -> list[psutil.Process]:
@@ -163,15 +169,16 @@ def named_memory() -> set[Path]:
     return {path for pattern in ("sem.*", "psm_*", "torch_*") for path in Path("/dev/shm").glob(pattern)}
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--moments", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     torch.set_num_threads(1)
     import_mlflow()
-    for module in ("torch._dynamo", "matplotlib.figure", "benchmarks.workloads", "exptrain.run.start"):
+    for module in PRELOADED:
         importlib.import_module(module)
+    gc.freeze()
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         before = named_memory()

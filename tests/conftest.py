@@ -1,9 +1,12 @@
+import functools
 import os
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
 # Where torch sees a GPU, a child cannot call backward() once its parent has. Tests marked `gpu` start afresh.
 os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Idle threads would spin, on a core that the thread they wait for needs while another test runs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # Runs fork from this process, so what it imports here they need not import again.
 import matplotlib.figure  # noqa: F401
@@ -12,6 +15,10 @@ import sklearn.datasets  # noqa: F401
 import torch
 import torch._dynamo
 from hypothesis import settings
+
+from tests import head_start
+
+MANY_TESTS = 30
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -22,6 +29,34 @@ torch.set_num_threads(1)
 def own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture(scope="session")
+def store_template(tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp()
+    return (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "template.db"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_process(request, store_template):
+    if len(request.session.items) >= MANY_TESTS:
+        head_start.warm_up(store_template)
+
+
+@pytest.fixture(autouse=True)
+def quick_start(request, monkeypatch, store_template):
+    if not request.node.get_closest_marker("new_store"):
+        monkeypatch.setattr(head_start.store, "_make_sqlite", functools.partial(head_start.copy_store, store_template))
+    head_start.use_huge_pages()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "new_store: MLflow makes this test's SQLite stores; others get a copy of one")
+
+
+def pytest_collection_modifyitems(items):
+    """The tests with a time limit of their own are the long ones. Started last, they would leave cores idle."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,14 +5,13 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import exptrain
+from benchmarks import soak
 from exptrain import cli
 from tests import mine
 from tests.harness import ROOT, Command, Run, assert_close, own, refusal, train, under, wait_until
@@ -266,11 +265,9 @@ def test_a_later_format_is_refused():
     assert "format 99" in refused_resume()
 
 
+@pytest.mark.timeout(240)
 def test_a_short_soak():
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", "--moments", "8"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    soak.main(["--moments", "8"])
 
 
 def test_a_run_without_its_checkpoints_keeps_its_best_model():

@@ -5,6 +5,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+import pytest
 import torch
 from mlflow import MlflowClient
 
@@ -39,6 +40,7 @@ def test_one_run_holds_the_whole_record():
     assert not Path("mlruns").exists()
 
 
+@pytest.mark.new_store
 def test_runs_that_start_together_on_a_new_store_and_one_fails():
     commands = [Command(*own(), TRACKED), Command(*own("TroubledNet"), "model.how=raise", TRACKED)]
     assert [command.wait() for command in commands] == [0, 1]
@@ -51,6 +53,7 @@ def test_runs_that_start_together_on_a_new_store_and_one_fails():
     assert "my own mistake" in statuses["failed"].data.tags["error"]
 
 
+@pytest.mark.new_store
 def test_an_awkward_path_and_a_deleted_experiment(monkeypatch):
     Path("what? 100%20 é").mkdir()
     monkeypatch.chdir("what? 100%20 é")
