@@ -8,8 +8,8 @@ defaults:
   - optimizer: sgd
   - scheduler: none
   - strategy: single
+  - hydra/packed
   - experiment: null
-  - override hydra/launcher: cores
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 
 from exptrain.errors import ConfigError
 from exptrain.files import as_json, write_atomically
+from exptrain.holder import is_surely_free, signed
 
 FORMAT = 1
 CHECKPOINTS_KEPT = 2
@@ -77,8 +78,10 @@ class Folder:
         summary = self.summary() if self.is_taken else None
         return isinstance(summary, dict) and {"format", "status"} <= summary.keys()
 
-    def locked(self) -> contextlib.AbstractContextManager[bool]:
-        return held_lock(self.path, _LOCK_PATIENCE_SECONDS)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        with held_lock(self.path, _LOCK_PATIENCE_SECONDS) as has_locks, signed(self.path / ".lock"):
+            yield has_locks
 
     def mark_if_dead(self) -> None:
         """A run that says that it is running, but holds no lock, was killed."""
@@ -207,7 +210,7 @@ def open_any(path: str | Path) -> RunFolder | SweepFolder:
 def held_lock(folder: Path, patience: float) -> Iterator[bool]:
     """The sign of life: the system frees it when the last process of its holder has ended.
 
-    Yields whether the file system has locks at all.
+    Yields whether getting it proves that nobody else has it.
     """
     try:
         lock = (folder / ".lock").open("a")
@@ -226,4 +229,4 @@ def held_lock(folder: Path, patience: float) -> Iterator[bool]:
                     raise ConfigError(f"What runs in {folder} is still alive. Stop it first.") from None
                 else:
                     time.sleep(0.05)
-        yield has_locks
+        yield is_surely_free(folder / ".lock") and has_locks

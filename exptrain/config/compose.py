@@ -22,6 +22,7 @@ from exptrain.config.loader import Loader
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults
 from exptrain.config.resolved import Config, resolve
+from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
 
 
@@ -56,6 +57,8 @@ class Composer:
             whole = self.load(overrides)
             if number is None and whole.search.trials is not None:
                 raise ConfigError("search.trials describes a sweep. Add -m to the command.")
+            if number is None and whole.hydra.launcher.get("_target_") == SLURM_LAUNCHER:
+                raise ConfigError("The Slurm launcher submits only with -m, a single run too. Add -m to the command.")
             whole.hydra.job.num = whole.hydra.job.id = number or 0
             job: Any = OmegaConf.to_container(whole.hydra.job)  # Unresolved, since it repeats the overrides.
             whole.hydra.job.override_dirname = job["override_dirname"].replace("++", "")
@@ -125,6 +128,8 @@ def explained() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if option in ("submitit_slurm", "submitit_local"):
+            raise ConfigError(MISSING_EXTRA) from None
         if not error.options:
             raise ConfigError(str(error).splitlines()[0]) from None
         raise ConfigError(f"There is no option {group}={option}. {suggest(option, error.options)}") from None

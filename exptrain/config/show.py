@@ -27,7 +27,7 @@ def show(options: argparse.Namespace) -> None:
         elif options.cfg != "job":
             hydra.show_cfg(PRIMARY, words, options.cfg, options.package, options.resolve)
         else:
-            _show_job(composer.compose(options.overrides).config.stored, options.package)
+            _show_job(composer.compose(options.overrides, number=0).config.stored, options.package)
 
 
 def _show_job(config: dict[str, object], package: str | None) -> None:

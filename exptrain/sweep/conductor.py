@@ -7,34 +7,30 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
 from exptrain.config.changes import has_more_to_do
 from exptrain.config.resolved import Config
-from exptrain.errors import ExptrainError, Interrupted, TrainingError
+from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
 from exptrain.failure import Failure
+from exptrain.flags import STOP_SIGNALS
 from exptrain.folder import RunFolder, SweepFolder
 from exptrain.run.signals import Signals
-from exptrain.run.start import run_in_sweep
 from exptrain.run.terminal import short_path
+from exptrain.squeue import SlurmError
 from exptrain.sweep.board import Board, Line
 from exptrain.sweep.comparison import Comparison
-from exptrain.sweep.launcher import CoreLauncher
+from exptrain.sweep.launcher import CoreLauncher, cores_wanted
+from exptrain.sweep.member import has_read_its_data, train_planned
 from exptrain.sweep.plans import Plan
 from exptrain.sweep.report import report
 from exptrain.sweep.search import Study
+from exptrain.sweep.slurm import SlurmJobs
 from exptrain.tracking.tracker import Tracker
 
 _LOOK_SECONDS = 0.05
-
-
-def train_planned(path: Path, number: int, config: Config, sibling: RunFolder | None) -> None:
-    folder = SweepFolder(path)
-    plan, summary = folder.plan(number), folder.summary()
-    membership = {key: summary[key] for key in ("id", "name", "started")}
-    membership |= {"run_name": plan["name"], "varied": plan["varied"]}
-    with contextlib.chdir(folder.home()):
-        run_in_sweep(config, path / plan["dir"], summary["mlflow"]["tracking_uri"], membership, sibling)
+_SHARED_LOOK_SECONDS = 0.5
+_MOST_SIBLINGS = 8
 
 
 class _Delegated:
@@ -66,6 +62,8 @@ class Conductor:
         self._data_of: dict[int, str] = {}
         self._pruning: set[int] = set()
         self._study: Study | None = None
+        self._refusal: str | None = None
+        self._left_behind: list[str] = []
         self._began = time.monotonic() - folder.summary()["seconds"]
         self._update(status="running")
         tracker.watch(folder)
@@ -114,6 +112,42 @@ class Conductor:
             for number in self._queued:
                 self._note_end(number, None)
 
+    def submit(self, jobs: SlurmJobs, launcher: dict[str, Any]) -> None:
+        """Submits the queued runs that have no job yet, and follows all jobs. A lost terminal leaves them running."""
+        screen, stop = self._board.screen, self._signals.stop
+        if jobs.living:
+            screen.row("slurm", f"{len(jobs.living)} runs are still in the queue, in job {', '.join(jobs.names())}")
+        if (fresh := [number for number in self._queued if number not in jobs.living]) and not stop.signal:
+            wanted = max(cores_wanted(self._queued[number].settings) or 0 for number in fresh)
+            cores = launcher["cpus_per_task"] or -(-wanted // launcher["tasks_per_node"]) or None
+            try:
+                jobs.submit(launcher | {"cpus_per_task": cores}, self._siblings(fresh))
+            except SlurmError as error:
+                self._refusal = str(error)
+                return
+            where = short_path(self._folder.path)
+            runs = f"{len(jobs.living)} run{'s' * (len(jobs.living) != 1)}"
+            screen.row("sweep", f"{runs} in Slurm job {', '.join(jobs.names())}, in {where}")
+        is_cancelled, complaint = False, None
+        try:
+            while jobs.living and not self._signals.insisted and stop.signal != signal.SIGHUP:
+                try:
+                    if stop.signal in STOP_SIGNALS and not is_cancelled:
+                        jobs.cancel()
+                        is_cancelled = True
+                        screen.row("slurm", "Cancelled. The runs stop at a checkpoint; another Ctrl-C does not wait.")
+                    for number, failure in jobs.ended().items():
+                        self._note_end(number, failure)
+                        self._board.announce(number)
+                except SlurmError as error:
+                    if complaint != (complaint := str(error)):
+                        screen.row("slurm", f"{complaint}. Trying again.")
+                self._look_at_jobs(jobs)
+                time.sleep(_SHARED_LOOK_SECONDS)
+        finally:
+            self._left_behind = [] if is_cancelled else jobs.names()
+            self._board.close()
+
     def conclude(self, wait: float) -> None:
         """Reports, and raises unless every run is finished or pruned."""
         board, screen = self._board, self._board.screen
@@ -139,7 +173,12 @@ class Conductor:
         )
         if not is_complete:
             resume = shlex.join(["exptrain", "resume", short_path(self._folder.path)])
+            if self._refusal:
+                raise ConfigError(f"{self._refusal}\nMend it with: {resume} hydra.launcher.KEY=VALUE")
             so_far = f"Failed so far:{causes}\n" if failed else ""
+            if self._left_behind:
+                told = f"Slurm job {', '.join(self._left_behind)} goes on. Follow it again with: {resume}"
+                raise Interrupted(so_far + told, stop.signal)
             raise Interrupted(f"{so_far}The sweep was stopped. Go on with: {resume}", stop.signal or signal.SIGTERM)
         if failed:
             raise TrainingError(f"{len(failed)} of {self._total} runs failed:{causes}")
@@ -165,10 +204,18 @@ class Conductor:
         sibling = self._first_on_data.get(self._data_of[number])
         return functools.partial(train_planned, self._folder.path, number, self._queued[number], sibling)
 
+    def _siblings(self, numbers: list[int]) -> dict[int, list[str]]:
+        """For each run a few on the same data, of which one may have read it by the time that its job starts."""
+        on_data = {data: [run] for data, run in self._first_on_data.items()}
+        for number in numbers:
+            if len(runs := on_data.setdefault(self._data_of[number], [])) < _MOST_SIBLINGS:
+                runs.append(self._runs[number])
+        return {n: [str(run.path.relative_to(self._folder.path)) for run in on_data[self._data_of[n]]] for n in numbers}
+
     def _note_data(self, number: int) -> None:
         """Runs with the same `data` settings must find the same files, or their comparison would mean nothing."""
         run = self._runs[number]
-        if (run.path / "preprocessing.json").exists() and (run.path / "fingerprint.json").exists():
+        if has_read_its_data(run):
             self._first_on_data.setdefault(self._data_of[number], run)
 
     def _add_trial(self, number: int) -> None:
@@ -190,6 +237,26 @@ class Conductor:
         self._tracker.run_id()
         if is_due:
             self._board.draw()
+
+    def _look_at_jobs(self, jobs: SlurmJobs) -> None:
+        for number, job in jobs.living.items():
+            run, line = self._runs[number], self._board.lines[number]
+            if not job or job.state == "COMPLETING":
+                continue
+            state, before = "running" if job.state == "RUNNING" else "queued", line.state
+            if state == "running" and run.is_taken:
+                with contextlib.suppress(ConfigError):  # On NFS, a file that another host replaces may go stale.
+                    line.update(summary := run.summary())
+                    if summary["status"] != "running":
+                        jobs.expect_news()
+            elif state == "queued":
+                line.progress = f"job {jobs.name(number)}: {job.reason}"
+            line.state, line.error = state, None
+            if state != before:
+                self._tracker.watch(run)
+                self._board.announce(number)
+        self._tracker.run_id()
+        self._board.draw()
 
     def _note_end(self, number: int, failure: Failure | None) -> None:
         run, line = self._runs[number], self._board.lines[number]

@@ -13,6 +13,14 @@ from exptrain.launch.cores import granted_cores, limit_cores
 from exptrain.process import Child, with_messages
 
 
+def cores_wanted(settings: Settings) -> int | None:
+    workers, loaders = settings.strategy.workers, settings.loader.workers
+    if workers is None:
+        return None
+    is_one_process = settings.choices["strategy"] in ("single", "prefetch")
+    return workers + loaders if is_one_process else workers * ((settings.strategy.threads or 1) + loaders)
+
+
 @dataclass(frozen=True)
 class _Launched:
     child: Child
@@ -36,12 +44,7 @@ class CoreLauncher:
 
     def cores_for(self, settings: Settings) -> int:
         """A run that names no number of workers takes all the cores, as it would alone."""
-        workers, loaders = settings.strategy.workers, settings.loader.workers
-        if workers is None:
-            return self.cores
-        is_one_process = settings.choices["strategy"] in ("single", "prefetch")
-        needed = workers + loaders if is_one_process else workers * ((settings.strategy.threads or 1) + loaders)
-        return min(needed, self.cores)
+        return min(cores_wanted(settings) or self.cores, self.cores)
 
     def launch(self, number: int, cores: int, work: Callable[[], None]) -> None:
         def within_our_cores(_: object) -> None:

@@ -14,8 +14,9 @@ from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
 from exptrain.config.overrides import Override
-from exptrain.config.resolved import Config
-from exptrain.config.secrets import Redactor, without_login
+from exptrain.config.resolved import Config, flatten
+from exptrain.config.secrets import HIDDEN, Redactor, without_login
+from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.errors import ConfigError
 from exptrain.folder import FORMAT, RunFolder, Summary, SweepFolder
@@ -23,6 +24,7 @@ from exptrain.run.signals import Signals
 from exptrain.sweep import plans
 from exptrain.sweep.launcher import CoreLauncher
 from exptrain.sweep.plans import Plan
+from exptrain.sweep.slurm import SlurmJobs
 from exptrain.tracking.address import tracking_uri, uri_on_return
 from exptrain.tracking.tracker import Tracker
 
@@ -36,6 +38,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
     planned = [plans.plan_run(composer, sweep.fixed, values, number) for number, values in enumerate(points)]
     plans.refuse_shared_folders(plan for plan, _ in planned)
     example = planned[0][1]
+    _check_for_slurm(sweep, sweep.path, planned)
     uri = tracking_uri(example.settings.tracking)
     folder = SweepFolder.create(sweep.path, renumber=sweep.path_is_default)
     with Signals() as signals, folder.locked():
@@ -54,7 +57,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
             for plan, _ in planned:
                 folder.write_plan(plan)
             folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
-            _conduct(folder, sweep, composer, planned, example, tracker, signals)
+            _conduct(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
 
 def resume_sweep(path: str, overrides: Sequence[str]) -> None:
@@ -64,22 +67,71 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
     with Signals() as signals, folder.locked():
         summary = folder.summary()
         planned = [_amended(folder, plan, of_runs) for plan in folder.plans()]
-        config_dir, command, space = summary["config_dir"], [*summary["command"], *overrides], summary["search"]
+        config_dir, command, space = summary["config_dir"], _command(summary, overrides), summary["search"]
         with contextlib.chdir(folder.home()):
             # A grid is all in the plans, so only its launcher is read again.
             composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)
-            sweep = read_sweep(composer, [word for word in command if space or _is_of_the_sweep(word)])
+            if summary.get("slurm") and not _picks_launcher(overrides):
+                sweep = _on_slurm_again(summary["slurm"], overrides)
+            else:
+                sweep = read_sweep(composer, [word for word in command if space or _is_of_the_sweep(word)])
             if space:
                 _refuse_other_search(space, _space(composer, sweep))
             example = planned[0][1] if planned else plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
+        _check_for_slurm(sweep, folder.path, planned)
+        jobs = SlurmJobs(folder)
+        if jobs.living and (of_runs or not _slurm_of(sweep)):
+            raise ConfigError(
+                f"{len(jobs.living)} of this sweep's runs are still in Slurm's queue. Resume without overrides to "
+                f"follow them, or first stop them with: scancel {' '.join(jobs.names())}"
+            )
         uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], of_runs)
         with _tracker(folder, uri, example, signals) as tracker:
             with contextlib.chdir(folder.home()):
                 _import_and_check(planned, sweep)
             for plan, _ in planned if of_runs else ():
                 folder.write_plan(plan)
-            folder.write("sweep.json", summary | {"command": [without_login(word) for word in command]})
-            _conduct(folder, sweep, composer, planned, example, tracker, signals)
+            summary |= {"command": [without_login(word) for word in command], "slurm": _slurm_of(sweep)}
+            folder.write("sweep.json", summary)
+            _conduct(folder, sweep, composer, planned, example, tracker, signals, jobs)
+
+
+def _picks_launcher(words: Sequence[str]) -> str | None:
+    return {override.key: override.value for override in map(Override.parse, words)}.get("hydra/launcher")
+
+
+def _command(summary: Summary, overrides: Sequence[str]) -> list[str]:
+    """One launcher's keys mean nothing to another."""
+    before, now = (_picks_launcher(words) for words in (summary["command"], overrides))
+    is_other = now and now != (before or "cores")
+    kept = (w for w in summary["command"] if not (is_other and Override.parse(w).key.startswith("hydra.launcher.")))
+    return [*kept, *overrides]
+
+
+def _slurm_of(sweep: Sweep) -> dict[str, Any] | None:
+    return sweep.launcher if sweep.launcher["_target_"] == SLURM_LAUNCHER else None
+
+
+def _on_slurm_again(before: dict[str, Any], overrides: Sequence[str]) -> Sweep:
+    """The launcher is kept in the folder, since it may have come from a recipe, which is not read again."""
+    sweep = read_sweep(Composer(), ["hydra/launcher=submitit_slurm", *filter(_is_of_the_sweep, overrides)])
+    keys = (Override.parse(word).key for word in overrides)
+    typed = {key.split(".")[2] for key in keys if key.startswith("hydra.launcher.")}
+    launcher = before | {name: value for name, value in sweep.launcher.items() if name in typed}
+    launcher["additional_parameters"] = before["additional_parameters"] | sweep.launcher["additional_parameters"]
+    return dataclasses.replace(sweep, launcher=sweep.launcher | launcher)
+
+
+def _check_for_slurm(sweep: Sweep, path: Path, planned: list[tuple[Plan, Config]]) -> None:
+    if not _slurm_of(sweep):
+        return
+    if "%" in str(path.absolute()):
+        raise ConfigError(f"Slurm would read the % in {path.absolute()} as a pattern. Choose another hydra.sweep.dir.")
+    check_slurm(resolved_launcher(sweep.launcher, path, planned[0][1].stored))
+    for _, config in planned:
+        for key, value in flatten({name: part for name, part in config.stored.items() if name != "tracking"}):
+            if HIDDEN in str(value):
+                raise ConfigError(f"The login in {key} is not stored, so no job would get it. Use ${{oc.env:NAME}}.")
 
 
 def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
@@ -144,6 +196,7 @@ def _conduct(
     example: Config,
     tracker: Tracker,
     signals: Signals,
+    jobs: SlurmJobs,
 ) -> None:
     from exptrain.sweep.conductor import Conductor
     from exptrain.sweep.search import Study
@@ -156,6 +209,8 @@ def _conduct(
         conductor.add(plan, config)
     if sweep.launcher["_target_"] == OUR_LAUNCHER:
         conductor.pack(CoreLauncher(sweep.launcher["cores"]))
+    elif _slurm_of(sweep):
+        conductor.submit(jobs, resolved_launcher(sweep.launcher, folder.path, example.stored))
     else:
         conductor.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
     conductor.conclude(example.settings.tracking.wait)
@@ -184,6 +239,7 @@ def _first_summary(
         "directory": str(Path.cwd()),
         "command": [without_login(word) for word in words],
         "config_dir": config_dir and str(Path(config_dir).absolute()),
+        "slurm": _slurm_of(sweep),
         "best": None,
         "experiment": str(tracking["experiment"]),
         "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},

@@ -32,9 +32,14 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
     """The store for a run that comes back: the one that it had, if that can be reached from here."""
     if given and HIDDEN not in given:
         return resolve_uri(given)
-    is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists())
+    is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists() and not promise_of(path).exists())
     bare, in_environment = usable_without_login(recorded or ""), os.environ.get("MLFLOW_TRACKING_URI", "")
     return resolve_uri(None) if is_gone or usable_without_login(without_login(in_environment)) == bare else bare
+
+
+def promise_of(store: Path) -> Path:
+    """A file that says that the store is yet to be made, and not gone."""
+    return store.with_name(f".{store.name}.awaited")
 
 
 def resolve_uri(given: str | None) -> str:

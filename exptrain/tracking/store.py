@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from exptrain.files import write_atomically
-from exptrain.tracking.address import sqlite_path, sqlite_uri
+from exptrain.tracking.address import promise_of, sqlite_path, sqlite_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -35,6 +35,7 @@ def open_store(uri: str) -> "MlflowClient":
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not _is_made(path):
                 _make_sqlite(path)
+                promise_of(path).unlink(missing_ok=True)
     elif uri.startswith(_DATABASES) and not path:
         # MLflow would try a database that is down, or a wrong password, for two minutes.
         sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()

@@ -13,8 +13,10 @@ from exptrain.config.secrets import Redactor, without_login
 from exptrain.failure import Failure
 from exptrain.flags import StopFlag
 from exptrain.folder import Folder
+from exptrain.mounts import network_file_system
 from exptrain.process import Channel, Child, Done, redirect_output
-from exptrain.tracking.address import DEFAULT_STORE, sqlite_path, sqlite_uri
+from exptrain.squeue import own_job
+from exptrain.tracking.address import DEFAULT_STORE, promise_of, sqlite_path, sqlite_uri
 
 _ROUND_SECONDS = 3
 _LAST_TRIES = 3
@@ -28,7 +30,10 @@ class Tracker:
 
     def __init__(self, folder: Folder, uri: str | None, stop: StopFlag, redact: Redactor) -> None:
         self._folder, self._uri, self._stop, self._redact = folder, uri, stop, redact
-        self._child = Child("tracking", self._work, sign_errors=False) if uri else None
+        store = sqlite_path(uri or "")
+        # Other jobs may write to it from other hosts, and SQLite's locks are not safe across them.
+        self._shared_over = network_file_system(store) if store and own_job() else None
+        self._child = Child("tracking", self._work, sign_errors=False) if uri and not self._shared_over else None
         self._started_at = time.monotonic()
         self._run_id: str | None = None
         self._outcome: Done | Failure | None = None
@@ -47,6 +52,10 @@ class Tracker:
         """From now on the folder is delivered every few seconds, or, when it `is_over`, one last time."""
         if self._child:
             self._child.send((folder, is_over))
+        elif self._shared_over and (store := sqlite_path(self._uri or "")) and not store.exists():
+            with contextlib.suppress(OSError):
+                store.parent.mkdir(parents=True, exist_ok=True)
+                promise_of(store).touch()
 
     def run_id(self) -> str | None:
         self._listen(0)
@@ -54,6 +63,12 @@ class Tracker:
 
     def finish(self, seconds: float, *, hurry: bool, give_up: Callable[[], bool]) -> str | None:
         """Waits a bounded time for the last delivery, and says where the run is or why it is not."""
+        later = shlex.join(["exptrain", "sync", str(self._folder.path)])
+        if self._shared_over:
+            return (
+                f"not written to {self._uri}: SQLite on {self._shared_over} is not safe from a Slurm job. "
+                f"Set tracking.uri to a server, or deliver from the login node with: {later}"
+            )
         if not self._child or not self._uri:
             return None
         self._child.send("finish")
@@ -66,7 +81,6 @@ class Tracker:
         if isinstance(self._outcome, Done):
             return f"run {self._run_id}; see it {_how_to_look(self._uri)}"
         reason = self._redact(self._outcome.cause)[:200] if self._outcome else f"no answer in {seconds:.0f} s"
-        later = shlex.join(["exptrain", "sync", str(self._folder.path)])
         return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
 
     def _listen(self, seconds: float) -> None:

@@ -1,0 +1,21 @@
+"""Trains one of a sweep's runs, wherever it was launched."""
+
+import contextlib
+from pathlib import Path
+
+from exptrain.config.resolved import Config
+from exptrain.folder import RunFolder, SweepFolder
+from exptrain.run.start import run_in_sweep
+
+
+def train_planned(path: Path, number: int, config: Config, sibling: RunFolder | None) -> None:
+    folder = SweepFolder(path)
+    plan, summary = folder.plan(number), folder.summary()
+    membership = {key: summary[key] for key in ("id", "name", "started")}
+    membership |= {"run_name": plan["name"], "varied": plan["varied"]}
+    with contextlib.chdir(folder.home()):
+        run_in_sweep(config, path / plan["dir"], summary["mlflow"]["tracking_uri"], membership, sibling)
+
+
+def has_read_its_data(run: RunFolder) -> bool:
+    return (run.path / "preprocessing.json").exists() and (run.path / "fingerprint.json").exists()

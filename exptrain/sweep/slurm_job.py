@@ -1,0 +1,89 @@
+"""What each task of a sweep's Slurm job runs: train, and when time is up, checkpoint and go back into the queue."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from submitit import JobEnvironment
+
+from exptrain.config.amend import amend
+from exptrain.errors import ExptrainError, Interrupted
+from exptrain.folder import RunFolder, SweepFolder
+from exptrain.squeue import ask_slurm, find_job, own_job
+from exptrain.sweep.member import has_read_its_data, train_planned
+
+SIGNAL_SLACK_SECONDS = 60
+"""Slurm may send its warning this much earlier than it was asked to."""
+
+
+def notes_of(folder: SweepFolder, job: str) -> dict[str, Any]:
+    """How many `timeouts` the job has had, and the `error` that it ended with."""
+    name = f"jobs/{job}.json"
+    return folder.read(name) if (folder.path / name).exists() else {"timeouts": 0, "error": None}  # type: ignore[no-any-return]
+
+
+@dataclass
+class SlurmJob:
+    """It holds no config, since submitit stores it, and a config may hold values from the environment."""
+
+    path: Path
+    number: int
+    siblings: list[str]
+    """The folders of runs on the same data."""
+    most_timeouts: int
+    warning_seconds: int
+
+    def __call__(self) -> None:
+        self._pid, self._warned_at = os.getpid(), 0.0
+        folder, job, is_first = SweepFolder(self.path), str(own_job()), JobEnvironment().global_rank == 0
+        try:
+            try:
+                # submitit's own handlers ignore SIGTERM, and requeue before there is a checkpoint.
+                signal.signal(signal.SIGTERM, self._stop_before_training)
+                signal.signal(getattr(signal, f"SIG{JobEnvironment.USR_SIG}"), self._heed_warning)
+                signal.signal(signal.SIGCONT, signal.SIG_DFL)
+                self._train(folder)
+            except Interrupted:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                if is_first:
+                    self._requeue_if_due(folder, job)
+        except ExptrainError as error:
+            print(f"error: {error}", file=sys.stderr)
+            if is_first:  # Another task that failed would have Slurm kill the first, which has the folder to write.
+                folder.write(f"jobs/{job}.json", notes_of(folder, job) | {"error": str(error)})
+                sys.exit(error.exit_status)
+
+    def _train(self, folder: SweepFolder) -> None:
+        siblings = (RunFolder(self.path / name) for name in self.siblings)
+        config = amend(folder.plan(self.number)["config"], [])
+        train_planned(self.path, self.number, config, next(filter(has_read_its_data, siblings), None))
+
+    def _stop_before_training(self, number: int, _frame: FrameType | None) -> None:
+        raise Interrupted("Stopped.", number)
+
+    def _heed_warning(self, _number: int, _frame: FrameType | None) -> None:
+        if os.getpid() == self._pid:  # Slurm signals the forked workers too.
+            self._warned_at = self._warned_at or time.time()
+            signal.raise_signal(signal.SIGTERM)
+
+    def _requeue_if_due(self, folder: SweepFolder, name: str) -> None:
+        """A job that was cancelled, or that Slurm has requeued itself, is no longer running."""
+        job = find_job(name)
+        if not job or job.state != "RUNNING" or not (self._warned_at or job.is_preempted):
+            return
+        is_late = job.ends_at and job.ends_at - self._warned_at <= self.warning_seconds + SIGNAL_SLACK_SECONDS
+        if is_late and not job.is_preempted:
+            notes = notes_of(folder, name)
+            if notes["timeouts"] >= self.most_timeouts:
+                raise ExptrainError(
+                    f"stopped at a checkpoint at its time limit, with hydra.launcher.max_num_timeout="
+                    f"{self.most_timeouts} used up. Resume the sweep to go on"
+                )
+            folder.write(f"jobs/{name}.json", notes | {"timeouts": notes["timeouts"] + 1})
+        print(f"Stopped at a checkpoint. Requeueing job {name}.", file=sys.stderr)
+        ask_slurm("scontrol", "requeue", name)

@@ -1,0 +1,109 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests import mine
+from tests.cluster.network import needs_namespaces
+from tests.cluster.slurm import needs_slurm, running_slurm
+from tests.harness import Run, assert_close, own, train, wait_until
+
+pytestmark = [needs_namespaces, needs_slurm]
+
+SUBMIT = ["-m", "hydra/launcher=slurm", "hydra.sweep.dir=sweep"]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with running_slurm() as slurm:
+        yield slurm
+
+
+def job_of(number):
+    return json.loads(Path("sweep/jobs/submitted.json").read_text())["runs"][str(number)]["job"]
+
+
+def test_a_sweep_of_four_in_which_one_is_requeued_ends_with_the_unbroken_weights(slurm):
+    common = [*own(), "model.dropout=0.2", "trainer.shuffle=true", "trainer.epochs=6", "strategy=ddp_cpu"]
+    slowly = ["model.pause=0.1", "model.journal='seen${seed}'"]
+    command = slurm.exptrain(*SUBMIT, *common, *slowly, "seed=0,1,2,3", "tracking.enabled=true")
+    wait_until(lambda: Run("sweep/0").summary["steps"], 120)
+    slurm.run("scontrol", "requeue", job_of(0))
+    wait_until(lambda: Run("sweep/0").summary["status"] == "interrupted")
+    assert 0 < Run("sweep/0").summary["steps"] < 42
+    assert command.wait(200) == 0, command.output
+
+    assert len({job_of(number).partition("_")[0] for number in range(4)}) == 1
+    assert "Restarts=1" in slurm.run("scontrol", "show", "job", job_of(0))
+    for seed in range(4):
+        run = Run(f"sweep/{seed}")
+        assert run.summary["workers"] == 1
+        assert_close(run.weights(), train(*common, f"seed={seed}", "strategy.workers=1").weights(), 0)
+        # No step was trained twice, so the checkpoint was taken at the signal.
+        assert sum(len(note["rows"]) for note in mine.notes(f"seen{seed}") if note["stage"] == "train") == 6 * 101
+    client = MlflowClient(Run("sweep/0").summary["mlflow"]["tracking_uri"])
+    tracked = client.search_runs([client.get_experiment_by_name("exptrain").experiment_id])
+    assert [run.info.status for run in tracked] == ["FINISHED"] * 5
+
+
+def test_jobs_outlive_a_lost_terminal_are_followed_again_and_end_at_ctrl_c(slurm):
+    command = slurm.exptrain(*SUBMIT, *own(), "seed=0,1", "hydra.launcher.additional_parameters.hold=true")
+    wait_until(lambda: "runs in Slurm job" in command.output)
+    queued = {job_of(0): "PENDING", job_of(1): "PENDING"}
+    os.kill(command.pid, signal.SIGHUP)
+    assert command.wait() == 129
+    assert "goes on. Follow it again with: exptrain resume sweep" in command.output
+    for override in ("trainer.epochs=3", "hydra/launcher=cores"):
+        command = slurm.exptrain("resume", "sweep", override)
+        assert command.wait() == 2
+        assert "still in Slurm's queue" in command.output
+
+    command = slurm.exptrain("resume", "sweep")
+    wait_until(lambda: "2 runs are still in the queue" in command.output)
+    assert slurm.queue() == queued
+    os.killpg(command.pid, signal.SIGINT)
+    assert command.wait() == 130
+    assert not slurm.queue()
+    command = slurm.exptrain("resume", "sweep", "hydra/launcher=cores")
+    assert command.wait() == 0, command.output
+
+
+def test_a_job_that_is_refused_or_dies_is_reported_and_a_recipes_launcher_is_kept(slurm):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/away.yaml").write_text(
+        "# @package _global_\ndefaults: [{override /hydra/launcher: submitit_slurm}]\n"
+        "hydra: {launcher: {partition: nowhere, setup: [exit 3]}}\n"
+    )
+    command = slurm.exptrain("-m", "--config-dir", "conf", "experiment=away", "hydra.sweep.dir=sweep", *own())
+    assert command.wait() == 2
+    assert "invalid partition specified: nowhere" in command.output
+    command = slurm.exptrain("resume", "sweep", "hydra.launcher.partition=main")
+    assert command.wait() == 1
+    assert f"Slurm job {job_of(0)} ended as FAILED. See sweep/.submitit/" in command.output
+
+
+def test_a_run_whose_lock_cannot_be_seen_from_here_lives_as_long_as_its_job(slurm):
+    folder = train(*own(), "hydra.run.dir=run").dir
+    holder = "with RunFolder('run').locked(): print(flush=True); time.sleep(100)"
+    script = f"import time; from exptrain.folder import RunFolder\n{holder}"
+    job = slurm.start("srun", "--unbuffered", sys.executable, "-c", script, stdout=subprocess.PIPE)
+    job.stdout.readline()
+    (folder / "summary.json").write_text(json.dumps(Run(folder).summary | {"status": "running"}))
+    # A copy is not locked, just as the file is not where each host keeps its locks to itself.
+    Path(shutil.copy(folder / ".lock", "copy")).replace(folder / ".lock")
+    command = slurm.exptrain("resume", "run")
+    assert command.wait() == 2
+    (name,) = slurm.queue()
+    assert f"still alive, in Slurm job {name} on node" in command.output
+    assert Run(folder).summary["status"] == "running"
+    slurm.run("scancel", "--signal=KILL", name)
+    job.communicate()
+    wait_until(lambda: not slurm.queue())
+    assert slurm.exptrain("compare", "run", "--json").wait() == 0
+    assert Run(folder).summary["status"] == "interrupted"
