@@ -8,7 +8,7 @@ defaults:
   - optimizer: sgd
   - scheduler: none
   - strategy: single
-  - hydra/packed
+  - default_launcher
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
