@@ -8,13 +8,16 @@ from exptrain.folder import RunFolder, SweepFolder
 from exptrain.run.start import run_in_sweep
 
 
-def train_planned(path: Path, number: int, config: Config, sibling: RunFolder | None) -> None:
+def train_planned(
+    path: Path, number: int, config: Config, sibling: RunFolder | None, *, together: bool = False
+) -> None:
     folder = SweepFolder(path)
     plan, summary = folder.plan(number), folder.summary()
     membership = {key: summary[key] for key in ("id", "name", "started")}
     membership |= {"run_name": plan["name"], "varied": plan["varied"]}
     with contextlib.chdir(folder.home()):
-        run_in_sweep(config, path / plan["dir"], summary["mlflow"]["tracking_uri"], membership, sibling)
+        uri = summary["mlflow"]["tracking_uri"]
+        run_in_sweep(config, path / plan["dir"], uri, membership, sibling, together=together)
 
 
 def has_read_its_data(run: RunFolder) -> bool:

@@ -61,7 +61,8 @@ class SlurmJob:
     def _train(self, folder: SweepFolder) -> None:
         siblings = (RunFolder(self.path / name) for name in self.siblings)
         config = amend(folder.plan(self.number)["config"], [])
-        train_planned(self.path, self.number, config, next(filter(has_read_its_data, siblings), None))
+        sibling = next(filter(has_read_its_data, siblings), None)
+        train_planned(self.path, self.number, config, sibling, together=True)
 
     def _stop_before_training(self, number: int, _frame: FrameType | None) -> None:
         raise Interrupted("Stopped.", number)
