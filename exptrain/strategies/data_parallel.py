@@ -49,6 +49,8 @@ class DataParallel(Synchronous):
 
     def join(self, worker: Worker) -> None:
         job, world = self.job, worker.world
+        if len(set(world.all_gather(bool(job.device.gpus)))) > 1:  # NCCL and gloo would wait for each other.
+            raise ConfigError("trainer.device=auto found a GPU on some hosts only. Set it to cpu, or use other hosts.")
         job.take_device(world.local_rank)
         if world.hosts == 1:  # NCCL would listen on the network.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -25,6 +25,8 @@ class Device:
         self.gpus, self.current, self.type = gpus, CPU, "cpu"
 
     def take_gpu(self, index: int) -> None:
+        if index >= self.gpus:
+            raise ConfigError(f"Each rank needs a GPU of its own, and this host has {self.gpus}. Start fewer here.")
         self.current, self.type = torch.device("cuda", index), "cuda"
         torch.cuda.set_device(index)
         torch.backends.cudnn.deterministic = True

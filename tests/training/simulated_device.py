@@ -18,6 +18,9 @@ class Remote(torch.Tensor):
         tensor.behind = values
         return tensor
 
+    def tolist(self):
+        return self.behind.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         return compute(function, args, kwargs or {})
