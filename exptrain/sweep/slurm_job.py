@@ -47,6 +47,8 @@ class SlurmJob:
                 signal.signal(signal.SIGTERM, self._stop_before_training)
                 signal.signal(getattr(signal, f"SIG{JobEnvironment.USR_SIG}"), self._heed_warning)
                 signal.signal(signal.SIGCONT, signal.SIG_DFL)
+                if is_first and (notes := notes_of(folder, job))["error"]:  # From before a requeue.
+                    folder.write(f"jobs/{job}.json", notes | {"error": None})
                 self._train(folder)
             except Interrupted:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from exptrain.launch.cores import granted_cores
 from tests import mine
 from tests.cluster.network import needs_namespaces
 from tests.cluster.slurm import needs_slurm, running_slurm
@@ -50,6 +51,19 @@ def test_a_sweep_of_four_in_which_one_is_requeued_ends_with_the_unbroken_weights
     client = MlflowClient(Run("sweep/0").summary["mlflow"]["tracking_uri"])
     tracked = client.search_runs([client.get_experiment_by_name("exptrain").experiment_id])
     assert [run.info.status for run in tracked] == ["FINISHED"] * 5
+
+
+@pytest.mark.parametrize("how", ["srun", "submitit"])
+def test_a_run_on_two_nodes_equals_one_process(slurm, how):
+    words = [*own(), "trainer.shuffle=true", "+strategy=ddp_cpu"]
+    if how == "srun":
+        slurm.run("srun", "-N2", "-c2", sys.executable, "-m", "exptrain", *words, "hydra.run.dir=sweep/0")
+    else:
+        command = slurm.exptrain(*SUBMIT, *words, "hydra.launcher.nodes=2", "hydra.launcher.cpus_per_task=2")
+        assert command.wait() == 0, command.output
+    run = Run("sweep/0")
+    assert run.summary["workers"] == 2 * min(granted_cores(), 2)
+    assert_close(run.weights(), train(*words, "strategy=single", "strategy.workers=1").weights())
 
 
 def test_jobs_outlive_a_lost_terminal_are_followed_again_and_end_at_ctrl_c(slurm):
