@@ -29,6 +29,7 @@ from exptrain.tracking.address import tracking_uri, uri_on_return
 from exptrain.tracking.tracker import Tracker
 
 _MOST_CHECKED = 20
+_ON_ONE_HOST = ("single", "prefetch", "hogwild", "pool")
 
 
 def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
@@ -127,8 +128,14 @@ def _check_for_slurm(sweep: Sweep, path: Path, planned: list[tuple[Plan, Config]
         return
     if "%" in str(path.absolute()):
         raise ConfigError(f"Slurm would read the % in {path.absolute()} as a pattern. Choose another hydra.sweep.dir.")
-    check_slurm(resolved_launcher(sweep.launcher, path, planned[0][1].stored))
+    check_slurm(launcher := resolved_launcher(sweep.launcher, path, planned[0][1].stored))
     for _, config in planned:
+        # The job would refuse it too, but only after its wait in the queue.
+        if launcher["nodes"] > 1 and (name := config.settings.choices["strategy"]) in _ON_ONE_HOST:
+            raise ConfigError(
+                f"strategy={name} cannot span hydra.launcher.nodes={launcher['nodes']}. "
+                "Use strategy=ddp_cpu or strategy=local_sgd."
+            )
         for key, value in flatten({name: part for name, part in config.stored.items() if name != "tracking"}):
             if HIDDEN in str(value):
                 raise ConfigError(f"The login in {key} is not stored, so no job would get it. Use ${{oc.env:NAME}}.")

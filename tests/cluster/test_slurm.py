@@ -66,6 +66,13 @@ def test_a_run_on_two_nodes_equals_one_process(slurm, how):
     assert_close(run.weights(), train(*words, "strategy=single", "strategy.workers=1").weights())
 
 
+def test_a_strategy_for_one_host_is_not_submitted_to_two(slurm):
+    command = slurm.exptrain(*SUBMIT, "hydra.launcher.nodes=2")
+    assert command.wait() == 2
+    assert "strategy=single cannot span hydra.launcher.nodes=2" in command.output
+    assert not Path("sweep").exists()
+
+
 def test_jobs_outlive_a_lost_terminal_are_followed_again_and_end_at_ctrl_c(slurm):
     command = slurm.exptrain(*SUBMIT, *own(), "seed=0,1", "hydra.launcher.additional_parameters.hold=true")
     wait_until(lambda: "runs in Slurm job" in command.output)
