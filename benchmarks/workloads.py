@@ -31,6 +31,34 @@ def cnn() -> nn.Module:
     return nn.Sequential(*block(1, 32), *block(32, 64), *head)
 
 
+class LSTM(nn.Module):
+    """Reads an image row by row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recurrent, self.output = nn.LSTM(28, 128, batch_first=True), nn.Linear(128, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.output(self.recurrent(images[:, 0])[0][:, -1])
+
+
+def conv1d() -> nn.Module:
+    """Restores a signal, in fp64."""
+    return nn.Sequential(
+        *(nn.Conv1d(1, 32, 9, padding=4), nn.ReLU()),
+        *(nn.Conv1d(32, 32, 5, padding=2), nn.ReLU()),
+        nn.Conv1d(32, 1, 5, padding=2),
+    ).double()
+
+
+def resnet18() -> nn.Module:
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=10)
+    model.conv1 = nn.Conv2d(1, 64, 7, stride=2, padding=3, bias=False)
+    return model
+
+
 def _fashion_mnist(samples: int) -> tuple[np.ndarray, np.ndarray]:
     images = gzip.decompress((FASHION_MNIST / "train-images-idx3-ubyte.gz").read_bytes())[16 : 16 + samples * 784]
     labels = gzip.decompress((FASHION_MNIST / "train-labels-idx1-ubyte.gz").read_bytes())[8 : 8 + samples]
@@ -58,6 +86,26 @@ class Stock(Dataset):
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         return self.transform(self.images[row]), int(self.labels[row])
+
+
+class Signals(Dataset):
+    """Noisy and clean signals of 256 steps, made into tensors one by one."""
+
+    def __init__(self, samples: int) -> None:
+        generator = np.random.default_rng(0)
+        self.clean = np.sin(generator.uniform(0.02, 0.3, (samples, 1, 1)) * np.arange(256))
+        self.noisy = self.clean + generator.normal(0, 0.2, self.clean.shape)
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        return torch.tensor(self.noisy[row]), torch.tensor(self.clean[row])
+
+
+def preloaded_signals(samples: int) -> TensorDataset:
+    signals = Signals(samples)
+    return TensorDataset(torch.from_numpy(signals.noisy), torch.from_numpy(signals.clean))
 
 
 class Sequences(Dataset):
