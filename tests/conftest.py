@@ -43,11 +43,16 @@ def warm_process(request, store_template):
         head_start.warm_up(store_template)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_forks(request, warm_process):
+    if len(request.session.items) >= MANY_TESTS:
+        head_start.use_huge_pages()
+
+
 @pytest.fixture(autouse=True)
-def quick_start(request, monkeypatch, store_template):
+def copied_stores(request, monkeypatch, store_template):
     if not request.node.get_closest_marker("new_store"):
         monkeypatch.setattr(head_start.store, "_make_sqlite", functools.partial(head_start.copy_store, store_template))
-    head_start.use_huge_pages()
 
 
 def pytest_configure(config):
