@@ -15,7 +15,7 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 T = TypeVar("T")
 
@@ -32,7 +32,9 @@ class Loader(ConfigLoaderImpl):
         merge = super()._compose_config_from_defaults_list
         files = tuple(repo.delegate.identity(default.config_path) for default in defaults)
         places = tuple((default.package, default.primary) for default in defaults)
-        return _once((files, places) if all(files) else None, lambda: merge(defaults, repo))
+        merged = _once((files, places) if all(files) else None, lambda: merge(defaults, repo))
+        OmegaConf.clear_cache(merged)  # Merging resolves `${now:…}`, and remembers the time.
+        return merged
 
 
 class _Repository(ConfigRepository):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,11 @@ def test_nothing_stays_from_an_earlier_composition():
         recipe.write_text(f"# @package _global_\nseed: {seed}\n")
         settings = Composer("conf").compose(["experiment=mine", *words]).config.settings
         assert (settings.seed, settings.trainer.epochs) == (seed, epochs)
+
+
+def test_a_folder_is_named_by_the_time_of_its_own_composition():
+    for _ in range(2):
+        Composer().compose([])
+    time.sleep(1.05 - time.time() % 1)
+    before = time.strftime("outputs/%Y-%m-%d/%H-%M-%S")
+    assert str(Composer().compose([]).run_dir) >= before
