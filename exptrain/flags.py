@@ -3,6 +3,7 @@
 import mmap
 import os
 import signal
+import threading
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -31,7 +32,17 @@ class StopFlag:
         for number in STOP_SIGNALS:
             signal.signal(number, self.raise_for)
         # A multiprocessing.Pool in the user's code ends its workers with SIGTERM, which is not meant for the run.
+        # It is held back during the fork, since it may come before the worker has dropped our handler.
+        forking = threading.local()
+
+        def hold() -> None:
+            forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+        def release() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
 
 
 class Pulse:

@@ -58,9 +58,14 @@ class Child:
         self.exit_code: int | None = None
         ours, theirs = Pipe()
         parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
-        self.pid = _fork()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the child has its handler back.
+        try:
+            self.pid = _fork()
+            if self.pid == 0:
+                signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self.pid == 0:
-            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
             ours.close()
             _live(name if sign_errors else "", work, theirs, parent)
         theirs.close()
