@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,7 +55,7 @@ class DataParallel(Synchronous):
         job.take_device(world.local_rank)
         if world.hosts == 1:  # NCCL would listen on the network.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        group = dist.new_group(backend="nccl" if job.device.gpus else "gloo", timeout=_NEVER)
+        group: Any = dist.new_group(backend="nccl" if job.device.gpus else "gloo", timeout=_NEVER)
         self.worker, self.update = worker, _ReducedUpdate(job, group)
         self.optimization = self.update.join(worker, self.steps_per_epoch)
         self.statistics = _GroupDrift(job, group) if world.size > 1 else None
