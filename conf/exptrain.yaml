@@ -33,6 +33,7 @@ trainer:
   device: cpu
   precision: fp32
   channels_last: true
+  compile: false
   clip_grad_norm: null
   validate_every_epochs: 1
   monitor: val/loss

@@ -46,7 +46,16 @@ def newest_whole(paths: list[Path], notes: list[str]) -> Saved | None:
 
 
 class Checkpointer:
-    def __init__(self, worker: Worker, strategy: Strategy, progress: Progress, config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        strategy: Strategy,
+        progress: Progress,
+        config: dict[str, Any],
+        chosen: Saved | None = None,
+    ) -> None:
+        """`chosen` is what was settled by the clock, and must stay so."""
+        self._chosen = chosen or {}
         self._worker, self._strategy, self._progress, self._config = worker, strategy, progress, config
         self.best: Weights = {}
         """On rank 0."""
@@ -89,6 +98,7 @@ class Checkpointer:
             content = {
                 "format": FORMAT,
                 "config": self._config,
+                "chosen": self._chosen,
                 "step": progress.step,
                 "validations": progress.validations,
                 "weights": weights,

@@ -1,7 +1,7 @@
 """What workers tell the runner, which alone writes the folder and the terminal."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -24,6 +24,11 @@ class Prepared:
     baselines: dict[str, dict[str, float]]
     notes: list[str]
     hosts: int = 1
+    precision: str = "fp32"
+    loaders: int = 0
+    layouts: list[dict[str, Any]] = field(default_factory=list)
+    """What `strategy=auto` measured, the chosen one first."""
+    cache_would_help: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class SavedRun:
         if not (self.folder.path / "best.pt").exists():
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
         self.settings = amend(self.folder.config(), overrides).settings
+        if self.settings.trainer.precision == "auto":
+            self.settings = self.settings.changed("trainer", precision=self.folder.summary()["precision"])
         self._typed = {Override.parse(word).key for word in overrides}
         if "trainer.device" in self._typed and self.settings.trainer.device == "cuda":
             raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")

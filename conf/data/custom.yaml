@@ -4,3 +4,4 @@ train: ???
 val: null
 test: null
 classes: null
+cache: false

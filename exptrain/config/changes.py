@@ -17,6 +17,8 @@ _FREE = (
     *(
         "loader.workers",
         "loader.depth",
+        "data.cache",
+        "trainer.compile",
         "trainer.device",
         "tracking.uri",
         "tracking.enabled",
@@ -27,7 +29,15 @@ _FREE = (
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
 )
 _OF_ONE_HOST = (
-    *("strategy.workers", "strategy.threads", "loader.workers", "loader.depth", "trainer.memory_gb", "tracking."),
+    *(
+        "strategy.workers",
+        "strategy.threads",
+        "loader.workers",
+        "loader.depth",
+        "trainer.memory_gb",
+        "data.cache",
+        "tracking.",
+    ),
 )
 
 

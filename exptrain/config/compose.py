@@ -25,6 +25,8 @@ from exptrain.config.resolved import Config, resolve
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
 
+_ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache"}
+
 
 @dataclass(frozen=True)
 class Composed:
@@ -84,10 +86,10 @@ class Composer:
             drop_foreign_defaults(raw, group, choices[group], typed)
         for group in given:
             choices[group] = "python"
-            for key in sorted(typed - {"data.classes"}):
+            for key in sorted(typed - _ALSO_FOR_GIVEN_DATA):
                 if key.partition(".")[0] == group:
                     raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
-            raw[group] = {"classes": raw["data"]["classes"]} if group == "data" and "data.classes" in typed else {}
+            raw[group] = {k: v for k, v in raw[group].items() if f"{group}.{k}" in typed & _ALSO_FOR_GIVEN_DATA}
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
 
     def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Trainer(Section):
     batch_size: Count
     shuffle: bool
     device: Literal["auto", "cpu", "cuda"] = "cpu"
-    precision: Literal["fp32", "fp64", "bf16"]
+    precision: Literal["fp32", "fp64", "bf16", "auto"]
     channels_last: bool
     clip_grad_norm: Positive | None
     validate_every_epochs: Count
@@ -54,6 +54,7 @@ class Trainer(Section):
     max_restarts: Annotated[int, Field(ge=0)]
     memory_gb: Positive | None
     check_data: bool
+    compile: bool | str = False
 
 
 class Loader(Section):
@@ -126,6 +127,9 @@ class Settings(Section):
     trainer: Trainer
     loader: Loader
     tracking: Tracking
+
+    def changed(self, section: str, **values: Any) -> "Settings":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
 def check(config: dict[str, Any]) -> Settings:

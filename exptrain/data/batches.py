@@ -1,5 +1,6 @@
 """From rows of a data set to a batch that the model can take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,19 @@ class BatchReader:
         self._streams = {} if is_batched else streams_of(dataset)
         self.drawn_from: set[str] = set()
         """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
+        self.cached: Callable[[Tensor], Any] | None = None
+
+    @property
+    def stacks_samples(self) -> bool:
+        return self.collate
 
     def read(self, rows: Tensor, epoch: int) -> Any:
         """The collated batch, or the list of samples if `collate` is off."""
         if self._in_one_go:
             return cast(self.dataset.batch(rows), self.dtype)
-        samples = self._samples(rows.tolist(), epoch)
+        return self.cached(rows) if self.cached else self.batch_of(self.samples(rows.tolist(), epoch), rows)
+
+    def batch_of(self, samples: list[Any], rows: Tensor) -> Any:
         if not self.collate:
             return [cast(sample, self.dtype) for sample in samples]
         try:
@@ -39,7 +47,7 @@ class BatchReader:
                 f"into a batch ({error}). Return tensors of one shape, or set loader.collate=false."
             ) from error
 
-    def _samples(self, rows: list[int], epoch: int) -> list[Any]:
+    def samples(self, rows: list[int], epoch: int) -> list[Any]:
         while True:
             idle = [name for name in self._streams if name not in self.drawn_from]
             before = [self._streams[name].state() for name in idle]

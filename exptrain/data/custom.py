@@ -30,7 +30,9 @@ def read(
     fitted: Fitted | None = None,
     model_needs_sizes: bool = False,
     ignored_label: int = -100,
+    cache: bool = False,
 ) -> Data:
+    """`cache` is only checked here. It is filled once the trial has shown that the samples are not random."""
     members = [_usable(member, "data.train") for member in (train if _is_list_of_sets(train) else [train])]
     train = _joined(members)
     val, test = (

@@ -2,12 +2,15 @@
 
 import contextlib
 import fcntl
+import itertools
 import math
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 from exptrain import cgroups
 
@@ -16,27 +19,56 @@ _limit: ContextVar[float] = ContextVar("limit", default=math.inf)
 _tasks: ContextVar[int] = ContextVar("tasks", default=1)
 
 
+class Place(NamedTuple):
+    sibling: int
+    """0 for the first logical core of a physical one."""
+    node: tuple[int, int]
+    """The socket, and the NUMA node."""
+    core: int
+
+
 def allowed_cores() -> list[int]:
-    """The logical cores that we may run on: one of each physical core first, socket by socket, then siblings."""
+    """The logical cores that we may run on: one of each physical core first, node by node, then siblings."""
     has_affinity = hasattr(os, "sched_getaffinity")
     return in_best_order(os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1)))
 
 
 def in_best_order(cores: set[int], topology: Path = _TOPOLOGY) -> list[int]:
-    taken: dict[tuple[int, int], int] = {}
+    return [place.core for place in _places(cores, topology)]
+
+
+def in_teams(cores: set[int], size: int, topology: Path = _TOPOLOGY) -> list[int]:
+    """In the best order in which each run of `size` cores, which one rank will get, lies within one NUMA node.
+
+    Memory goes to the node of the core that first writes it, and a rank is pinned before it makes any of its own.
+    """
+    whole, spare = list[int](), list[int]()
+    for _, of_one_kind in itertools.groupby(_places(cores, topology), key=lambda place: place.sibling):
+        for _, of_one_node in itertools.groupby(of_one_kind, key=lambda place: place.node):
+            found = [place.core for place in of_one_node]
+            cut = len(found) - len(found) % size
+            whole, spare = whole + found[:cut], spare + found[cut:]
+        # A team across two nodes is still better than one on the siblings of busy cores.
+        cut = len(spare) - len(spare) % size
+        whole, spare = whole + spare[:cut], spare[cut:]
+    return whole + spare
+
+
+def _places(cores: set[int], topology: Path) -> list[Place]:
+    seen: Counter[tuple[int, str]] = Counter()
     places = []
     for core in sorted(cores):
+        folder = topology / f"cpu{core}"
         try:
-            folder = topology / f"cpu{core}" / "topology"
-            physical = (
-                int((folder / "physical_package_id").read_text()),
-                int((folder / "core_id").read_text()),
-            )
+            socket = int((folder / "topology/physical_package_id").read_text())
+            siblings = folder / "topology/thread_siblings_list"  # A core's id may repeat within a socket.
+            physical = socket, (siblings if siblings.exists() else folder / "topology/core_id").read_text()
         except (OSError, ValueError):
-            physical = 0, core
-        taken[physical] = taken.get(physical, -1) + 1
-        places.append((taken[physical], physical[0], core))
-    return [core for *_, core in sorted(places)]
+            physical = 0, str(core)
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        places.append(Place(seen[physical], (physical[0], node), core))
+        seen[physical] += 1
+    return sorted(places)
 
 
 def limit_cores(count: int) -> None:
@@ -76,7 +108,7 @@ def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) 
     return min(quotas)
 
 
-def claim(count: int) -> list[int]:
+def claim(count: int, team: int = 1) -> list[int]:
     """`count` cores that no other run of ours is pinned to, or none. They are ours until this process ends.
 
     Under a quota none are claimed: other containers, which we cannot see, would pick the same ones.
@@ -85,7 +117,7 @@ def claim(count: int) -> list[int]:
     if not hasattr(os, "sched_setaffinity") or granted_cores() < len(cores):
         return []
     held: dict[int, int] = {}
-    for core in cores:
+    for core in in_teams(set(cores), team):
         if len(held) < count and (descriptor := _lock(core)) is not None:
             held[core] = descriptor
     if len(held) == count:

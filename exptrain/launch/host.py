@@ -1,13 +1,9 @@
-"""The host: the process that builds the job once, forks the ranks from it, and watches them."""
+"""The host: the process that builds and checks the job once, and forks the ranks from it."""
 
 import contextlib
 import dataclasses
-import functools
-import importlib
 import json
 import resource
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,25 +16,20 @@ from exptrain.config.changes import refuse_changes
 from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError
 from exptrain.events import Ended, Prepared
-from exptrain.failure import ChildFailed, Failure
-from exptrain.flags import Pulse, StopFlag
+from exptrain.flags import StopFlag
 from exptrain.folder import RunFolder
-from exptrain.launch.memory import refuse_if_too_large
-from exptrain.launch.placement import make_world, place
-from exptrain.launch.relay import Relay
-from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
-from exptrain.process import Channel, Child, Done, isolated, isolated_timeout, redirect_output, with_messages
-from exptrain.strategies.base import Strategy
-from exptrain.training.feed import Feed
+from exptrain.launch import auto, cache
+from exptrain.launch.crew import Crew
+from exptrain.process import Channel, isolated, isolated_timeout
+from exptrain.training.compiling import backend_for
 from exptrain.training.fingerprint import differences, fingerprint, refuse_other_data
-from exptrain.training.job import build_job
+from exptrain.training.job import Job, build_job
 from exptrain.training.progress import Progress
 from exptrain.training.schedule import refuse_short_schedule
 from exptrain.training.trial import tried
 from exptrain.training.weights import snapshot
 from exptrain.training.worker import Worker
 
-_LOOK_SECONDS = 0.25
 _LEAST_TRIAL_SECONDS = 10  # A first step loads libraries, and is slower than the rest.
 
 
@@ -51,7 +42,6 @@ class Host:
         _allow_most_files()
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
-        importlib.import_module("torch._dynamo")  # The first optimizer imports it: once here, not in each rank.
 
         isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
         job = build_job(config.settings, given)
@@ -68,32 +58,55 @@ class Host:
         if self._hosts.count > 1:
             self._agree_with_leader()
 
+        if config.settings.data.get("cache"):
+            cache.fill_caches(self._job)
+        self._backend = backend_for(self._job)
+        self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
+        self._job = self._with_layout(self._with_precision(self._job))
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
-        self._strategy = targets.build(config.settings.strategy.spec | fixed, "strategy", job=self._job)
-        if not isinstance(self._strategy, Strategy):
-            raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
-        self._placement = place(self._strategy, self._hosts)
-        refuse_if_too_large(self._strategy, self._placement.ranks)
-        self._world = make_world(self._strategy, self._placement, folder.path, self._hosts)
-        self._strategy.share(self._world)
-        refuse_short_schedule(self._job, self._strategy.steps_per_epoch)
-        self._feed = Feed(self._job, self._world)
-        self._pulses = [Pulse() for _ in range(self._placement.ranks)]
+        self._crew = Crew(self._job, fixed, folder, stop, self._hosts)
+        refuse_short_schedule(self._job, self._crew.strategy.steps_per_epoch)
 
     def run(self, runner: Channel) -> None:
         self._hosts.gather("ready")  # A run that any host refuses must not begin.
         runner.send(self._prepared())
         runner.receive()  # The runner has opened the run, and allows training.
-        ranks: list[Child] = []
-        try:
-            for rank in range(self._placement.ranks):
-                ranks.append(Child(f"rank {self._placement.first_rank + rank}", functools.partial(self._work, rank)))
-            self._watch(ranks, runner)
-            self._hosts.gather("done")  # Ending our ranks sooner might cut off what they sent last.
-        finally:
-            for child in ranks:
-                child.kill()
+        self._crew.run(self._train, runner.send)
+
+    def _train(self, worker: Worker, channel: Channel) -> None:
+        job, strategy = self._job, self._crew.strategy
+        if self._backend:
+            job.model.compile(backend=self._backend)
+        progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
+        checkpoints = Checkpointer(worker, strategy, progress, self._config.stored, self._chosen)
+        if self._saved:
+            checkpoints.restore(self._saved)
+        finished = loop.train(worker, strategy, progress, checkpoints)
+        if worker.world.local_rank == 0:
+            channel.send(Ended(finished))
+
+    def _with_precision(self, job: Job) -> Job:
+        if job.settings.trainer.precision != "auto":
+            return job
+        if "precision" not in self._chosen:
+            precision, reason = min(self._hosts.gather(auto.fastest_precision(job, self._stop)), key=_is_mixed)
+            self._chosen["precision"] = precision
+            job.notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
+        return job.with_settings(job.settings.changed("trainer", precision=self._chosen["precision"]))
+
+    def _with_layout(self, job: Job) -> Job:
+        """A run that resumes keeps its layout, unless it is told other numbers of processes or threads."""
+        settings = job.settings
+        if settings.choices["strategy"] != "auto" or self._hosts.count > 1:
+            return job
+        told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
+        if self._chosen.get("told") != told:
+            layout, timings = auto.fastest_layout(job, self._stop)
+            self._chosen |= {"told": told, "layout": dataclasses.asdict(layout), "timings": timings}
+            if len({timing["workers"] for timing in timings}) > 1 and (note := auto.what_depends_on_workers(job)):
+                job.notes.append(note)
+        return auto.Layout(**self._chosen["layout"]).applied_to(job)
 
     def _last_checkpoint(self, notes: list[str]) -> Saved | None:
         folder = self._folder
@@ -118,65 +131,20 @@ class Host:
             with targets.blamed_on(f"Taking the first weights from {hosts.names[0]}, whose model must be the same,"):
                 job.model.load_state_dict(hosts.from_leader(lambda: snapshot(job.model)))
 
-    def _work(self, rank: int, channel: Channel) -> None:
-        job, world, strategy = self._job, self._world, self._strategy
-        redirect_output(self._log(rank))
-        dump_stack_on_request()
-        self._placement.pin(rank, loaders=True)
-        self._feed.start_loaders(self._placement.first_rank + rank)
-        self._placement.settle_in(rank)
-        world.join(rank, self._pulses[rank])
-        worker = Worker.of(job, world, self._feed, self._stop, channel.send)
-        if not self._hosts.leads:
-            relay = Relay(self._log(rank))
-            worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
-        strategy.join(worker)
-        progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
-        checkpoints = Checkpointer(worker, strategy, progress, self._config.stored)
-        if self._saved:
-            checkpoints.restore(self._saved)
-        finished = loop.train(worker, strategy, progress, checkpoints)
-        if rank == 0:
-            channel.send(Ended(finished))
-
-    def _watch(self, ranks: list[Child], runner: Channel) -> None:
-        """Passes the ranks' events on until all are done, or one fails."""
-        watchdog = Watchdog(self._pulses, self._job.settings.trainer.timeout, sees_all=self._hosts.count == 1)
-        working = list(ranks)
-        while working:
-            for child in with_messages(working, _LOOK_SECONDS):
-                event = child.receive()
-                if isinstance(event, Failure):
-                    failure = _first_cause(event, [other for other in working if other is not child], runner)
-                    if not self._hosts.leads:  # The log goes with this host's scratch folder.
-                        printed = self._log(ranks.index(child)).read_bytes()[-2000:].decode(errors="replace")
-                        failure = dataclasses.replace(failure, details=printed + failure.details)
-                    raise ChildFailed(failure)
-                if isinstance(event, Done):
-                    working.remove(child)
-                else:
-                    runner.send(event)
-            stuck = watchdog.stuck_rank(ranks, [ranks.index(child) for child in working])
-            if stuck is not None:
-                raise ChildFailed(watchdog.failure(ranks[stuck], self._log(stuck)))
-
-    def _log(self, rank: int) -> Path:
-        return self._folder.logs / f"rank{self._placement.first_rank + rank}.log"
-
     def _prepared(self) -> Prepared:
-        job, data = self._job, self._job.data
+        job, data, crew = self._job, self._job.data, self._crew
         task = data.task if job.settings.task.kind == "auto" else job.settings.task.kind
         return Prepared(
             samples={name: len(part) for name, part in data.parts()},
             task=job.settings.task.step or task,
             split=job.split,
             parameters=sum(tensor.numel() for tensor in job.model.parameters()),
-            workers=self._world.size,
+            workers=crew.world.size,
             hosts=self._hosts.count,
-            threads=self._placement.threads,
-            cores=self._placement.granted,
-            transport=self._world.transport,
-            steps_per_epoch=self._strategy.steps_per_epoch,
+            threads=crew.placement.threads,
+            cores=crew.placement.granted,
+            transport=crew.world.transport,
+            steps_per_epoch=crew.strategy.steps_per_epoch,
             first_step=self._saved["step"] if self._saved else 0,
             fingerprint=self._fingerprint,
             preprocessing={
@@ -187,25 +155,15 @@ class Host:
             },
             baselines=data.baselines,
             notes=job.notes,
+            precision=job.settings.trainer.precision,
+            loaders=job.settings.loader.workers,
+            layouts=self._chosen.get("timings", []),
+            cache_would_help=cache.would_help(job),
         )
 
 
-def _first_cause(failure: Failure, others: list[Child], runner: Channel) -> Failure:
-    """A rank's death breaks its peers' connections, and their complaint may reach us first.
-
-    Meanwhile what the other ranks had already sent, such as a checkpoint, is still passed on.
-    """
-    deadline = time.monotonic() + 2
-    while time.monotonic() < deadline and (ready := with_messages(others, 0.05)):
-        child = ready[0]
-        event = child.receive()
-        if isinstance(event, Failure | Done):
-            others.remove(child)
-        else:
-            runner.send(event)
-        if isinstance(event, Failure) and event.death and not failure.death:
-            failure = event
-    return failure
+def _is_mixed(choice: tuple[str, str]) -> bool:
+    return choice[0] == "bf16"
 
 
 def _allow_most_files() -> None:

@@ -17,7 +17,7 @@ from exptrain.world.gloo import GlooWorld
 from exptrain.world.network import NetworkWorld, TwoLevelWorld
 from exptrain.world.shm import SharedMemoryWorld
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Placement:
         torch.set_num_threads(self.threads)
         if mallopt := c_function("mallopt"):
             # glibc would give large tensors back to the system after each step, and fault them in again.
-            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
 def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
@@ -54,7 +54,7 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
     if hosts.count > 1 and not strategy.crosses_hosts:
         name = settings.choices["strategy"]
         reason, instead = "shares one copy of the weights", "local_sgd"
-        if name in ("single", "prefetch") or not settings.loader.collate:
+        if name in ("single", "prefetch", "auto") or not settings.loader.collate:
             reason, instead = "works within one host", "ddp_cpu" + " loader.collate=false" * (name == "pool")
         raise ConfigError(f"strategy={name} {reason}, so it cannot span {hosts.count} hosts. Use strategy={instead}.")
     named = asked or hosts.workers
@@ -69,7 +69,7 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
             f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "
             f"The run will finish, but strategy.workers={granted} would be faster."
         )
-    pinned = cores.claim(ranks * (threads + loaders))
+    pinned = cores.claim(ranks * (threads + loaders), team=threads + loaders)
     return Placement(ranks, threads, granted, pinned, sum(counts[: hosts.index]), tuple(counts))
 
 

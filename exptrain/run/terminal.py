@@ -16,6 +16,7 @@ from exptrain.events import Metrics, Prepared
 from exptrain.folder import Summary
 
 _PLAIN_LINE_SECONDS = 30
+_MUCH_LOADING = 0.25
 
 
 class Screen(Console):
@@ -40,6 +41,7 @@ class Terminal:
     def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
         self._settings, self.screen = settings, Screen(quiet=quiet)
         self._bar: Progress | None = None
+        self._cache_would_help = False
         self._latest: dict[str, float] = {}
         self._began = self._printed_at = time.monotonic()
         self._first_step, self._steps_per_epoch = 0, 1
@@ -52,14 +54,15 @@ class Terminal:
         sizes = ", ".join(f"{count:,} {name}" for name, count in plan.samples.items())
         row("data", f"{choices['data']}: {sizes} ({plan.split} split)")
         model = settings.model["_target_"] if choices["model"] == "custom" else choices["model"]
-        row("model", f"{model}: {plan.parameters:,} parameters, {settings.trainer.precision}, {plan.task}")
+        row("model", f"{model}: {plan.parameters:,} parameters, {plan.precision}, {plan.task}")
         optimizer = settings.optimizer["_target_"].rpartition(".")[2]
         scheduler = str(settings.scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
         steps = f"{_count(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
         row("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
         layout = f"{_count(plan.workers, 'worker')} of {_count(plan.threads, 'thread')}"
-        if settings.loader.workers:
-            layout += f" and {_count(settings.loader.workers, 'loader')}"
+        if plan.loaders:
+            layout += f" and {_count(plan.loaders, 'loader')}"
+        self._layouts(plan.layouts)
         through = plan.transport.replace("shm", "shared memory").replace("+", " and ")
         room = _count(plan.hosts, "host") if plan.hosts > 1 else _count(plan.cores, "core")
         row("strategy", f"{choices['strategy']}: {layout} on {room}" + f", through {through}" * (through != "none"))
@@ -67,6 +70,7 @@ class Terminal:
             self.note(note)
         if plan.first_step:
             row("resumed", f"at step {plan.first_step:,} of {settings.trainer.epochs * plan.steps_per_epoch:,}")
+        self._cache_would_help = plan.cache_would_help
         self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
         self._began = self._printed_at = time.monotonic()
         if self.screen.is_terminal and not self.screen.quiet:
@@ -108,13 +112,28 @@ class Terminal:
         training = whole / len(summary["ranks"])
         row("speed", f"{summary['samples_per_s'] or 0:,.0f} samples/s")
         row("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
-        if spent["load"] > 0.3 * whole and training > 5 and not self._settings.loader.workers:
-            self.note("Loading takes much of the time. If cores are free, loader.workers=1 overlaps it with training.")
+        if spent["load"] > _MUCH_LOADING * whole and training > 1:
+            self._advise_on_loading(summary.get("loaders", 0))
 
     def files(self, folder: Path, tracking: str | None) -> None:
         self.screen.row("files", short_path(folder))
         if tracking:
             self.screen.row("mlflow", tracking)
+
+    def _layouts(self, layouts: list[dict[str, Any]]) -> None:
+        if layouts:
+            self.screen.row("auto", "workers  threads  loaders  channels-last  samples/s")
+        for layout in layouts:
+            counts = "".join(f"{layout[name]:>7}  " for name in ("workers", "threads", "loaders"))
+            speed = f"{layout['samples_per_s']:,}" if layout["samples_per_s"] else "failed"
+            chosen = "  chosen" * (layout is layouts[0])
+            self.screen.row("", f"{counts}{'yes' if layout['channels_last'] else 'no':>13}  {speed:>9}{chosen}")
+
+    def _advise_on_loading(self, loaders: int) -> None:
+        if self._cache_would_help:
+            self.note("Loading takes much of the time. data.cache=true reads each sample only once, if memory allows.")
+        else:
+            self.note(f"Loading takes much time. If cores are free, loader.workers={2 * loaders or 1} overlaps it.")
 
     def _print_progress(self, label: str, text: str) -> None:
         self._printed_at = time.monotonic()

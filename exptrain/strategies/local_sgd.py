@@ -1,6 +1,7 @@
 """`local_sgd` and `diloco`: learners that keep their optimizers are averaged every few steps."""
 
 import copy
+import importlib
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -91,6 +92,7 @@ class DiLoCo(LocalSGD):
         learners: Processes | None = None,
     ) -> None:
         super().__init__(job, local_steps, learners)
+        importlib.import_module("torch._dynamo")  # The outer optimizer does: once here, not in each rank.
         self._outer_options = {"lr": outer_lr, "momentum": outer_momentum, "nesterov": outer_momentum > 0}
 
     def join(self, worker: Worker) -> None:

@@ -79,6 +79,12 @@ class Synchronous(Strategy):
         return rows[share(count, world.rank, busy)] if world.rank < busy else rows[:0]
 
 
+class OnOneHost(Synchronous):
+    """For `auto`, whose timings say nothing of a network."""
+
+    crosses_hosts = False
+
+
 class Single(Synchronous):
     """The world of one rank, which gets all the cores as threads."""
 

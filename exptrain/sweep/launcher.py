@@ -17,8 +17,8 @@ def cores_wanted(settings: Settings) -> int | None:
     workers, loaders = settings.strategy.workers, settings.loader.workers
     if workers is None:
         return None
-    is_one_process = settings.choices["strategy"] in ("single", "prefetch")
-    return workers + loaders if is_one_process else workers * ((settings.strategy.threads or 1) + loaders)
+    workers_are_cores = settings.choices["strategy"] in ("single", "prefetch", "auto")
+    return workers + loaders if workers_are_cores else workers * ((settings.strategy.threads or 1) + loaders)
 
 
 @dataclass(frozen=True)

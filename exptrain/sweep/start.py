@@ -29,7 +29,7 @@ from exptrain.tracking.address import tracking_uri, uri_on_return
 from exptrain.tracking.tracker import Tracker
 
 _MOST_CHECKED = 20
-_ON_ONE_HOST = ("single", "prefetch", "hogwild", "pool")
+_ON_ONE_HOST = ("single", "prefetch", "hogwild", "pool", "auto")
 
 
 def start_sweep(words: Sequence[str], config_dir: str | None) -> None:

@@ -1,6 +1,7 @@
 """The objects that the settings describe, built once before the workers are forked."""
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,7 @@ class Traits:
     sample_bytes: int = 0
     """What one sample's activations take until the backward pass."""
     optimizer_bytes: int = 0
+    channels_last: bool = False
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
 
@@ -68,6 +70,9 @@ class Job:
             self.device.take_gpu(local_rank)
             self.model.to(self.device.current)
             self.task.move_to(self.device.current)
+
+    def with_settings(self, settings: Settings) -> "Job":
+        return dataclasses.replace(self, settings=settings)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}

@@ -1,5 +1,6 @@
 """Forward and backward: the one place where a batch becomes gradients."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from exptrain.flags import Pulse
 from exptrain.training.feed import Batch
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
+
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 
 
 class Learner:
@@ -41,7 +44,7 @@ class Learner:
             if weight and loss.requires_grad:
                 if self.before_backward:
                     loss = self.before_backward(loss, weight)
-                loss.backward(None if task.sums or weight == whole else torch.full_like(loss, weight / whole))
+                _backward(loss, 1.0 if task.sums else weight / whole)
             meter.samples += count
             meter.loss += total
             meter.weight += weight
@@ -52,6 +55,20 @@ class Learner:
     def correction(self, weight: float, whole: int) -> float:
         """The factor that turns the gradients of all the shares into the gradient of the whole batch."""
         return 1.0 if self._job.task.sums or not weight else whole / weight
+
+
+def _backward(loss: Tensor, scale: float) -> None:
+    """`loss.backward(scale)`, without the checks of shape, which import sympy and take longer than a small layer."""
+    if type(loss) is not Tensor or not loss.is_cpu:
+        (loss * scale).backward()  # type: ignore[no-untyped-call]
+        return
+    gradient = _constant(scale, loss.dtype, loss.shape)
+    _ENGINE.run_backward((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+@functools.lru_cache(16)
+def _constant(value: float, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    return torch.full(shape, value, dtype=dtype)
 
 
 def pieces(job: Job, batch: Batch, *stream: int | str) -> Iterator[tuple[Any, int]]:

@@ -59,7 +59,12 @@ class Loaders:
             channel.send(_pack(content, slot))
 
 
-class _Pickler(pickle.Pickler):
+class ArrayPickler(pickle.Pickler):
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        cls(stream := io.BytesIO(), protocol=5).dump(value)
+        return stream.getvalue()
+
     def reducer_override(self, value: Any) -> Any:
         """Tensors travel as arrays, whose bytes pickle lets us place ourselves."""
         is_plain = type(value) is Tensor and value.layout is torch.strided and not value.requires_grad
@@ -78,7 +83,7 @@ def _pack(content: Any, slot: memoryview) -> tuple[bytes, list[int]]:
         return False
 
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=place).dump(content)
+    ArrayPickler(stream, protocol=5, buffer_callback=place).dump(content)
     return stream.getvalue(), ends
 
 

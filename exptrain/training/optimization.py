@@ -1,8 +1,11 @@
 """An optimizer with its schedule, over named tensors: the model's parameters, or one rank's slices of them."""
 
+import contextlib
 import copy
+import inspect
+import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +39,9 @@ class Optimization:
         self.tensors = dict(tensors)
         self.optimizer = _build_optimizer(job, list(tensors.values()))
         self.schedule = Schedule(job, self.optimizer, steps_per_epoch)
+        kind = type(self.optimizer)
+        # Their wrappers serve torch.compile and the profiler, and import torch._dynamo, which takes over a second.
+        self._step = inspect.unwrap(kind.step) if kind in _ELEMENT_WISE else operator.methodcaller("step")
         self._clip_norm = job.settings.trainer.clip_grad_norm
         is_fused_sgd = type(self.optimizer) is optim.SGD and self.optimizer.defaults["fused"]
         self._has_shortcut = is_fused_sgd and len(self.optimizer.state) == len(tensors) and job.device.type == "cpu"
@@ -56,7 +62,7 @@ class Optimization:
     def apply_gradients(self) -> None:
         """`optimizer.step()`. For fused SGD with momentum, without the Python that takes longer than the kernel."""
         if not self._has_shortcut:
-            self.optimizer.step()
+            self._step(self.optimizer)
             return
         for group in self.optimizer.param_groups:
             used = [tensor for tensor in group["params"] if tensor.grad is not None]
@@ -113,13 +119,23 @@ def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
         and not job.traits.changes_own_weights
         and all(tensor.is_floating_point() and _has_no_gaps(tensor) for tensor in tensors)
     )
-    with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in spec.items())})"):
+    with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in spec.items())})"), _no_dynamo():
         optimizer: optim.Optimizer = make(tensors, fused=True) if can_fuse else make(tensors)
     if can_fuse and make.func is optim.SGD and (spec.get("momentum") or job.settings.scheduler.spec.get("_target_")):
         # Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values.
         for tensor in tensors:
             optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
     return optimizer
+
+
+@contextlib.contextmanager
+def _no_dynamo() -> Iterator[None]:
+    wrapped = optim.Optimizer.add_param_group
+    optim.Optimizer.add_param_group = inspect.unwrap(wrapped)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        optim.Optimizer.add_param_group = wrapped  # type: ignore[method-assign]
 
 
 def _has_no_gaps(tensor: Tensor) -> bool:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import importlib
 import itertools
+import sys
 from typing import Any
 
 import torch
@@ -10,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from exptrain.config.targets import blamed_on
+from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError, suggest
 from exptrain.failure import ChildFailed
 from exptrain.process import isolated
+from exptrain.training import convolutions
 from exptrain.training.device import count_gpus
 from exptrain.training.job import Job, Traits
 from exptrain.training.optimization import Optimization
@@ -24,7 +28,11 @@ def tried(job: Job) -> Job:
     """The job with its traits known, and its convolutions in channels-last order if they bear it."""
     _check_validation_is_there(job)
     _check_device(job)
-    traits, streams = isolated(lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}))
+    traits, streams, needs_dynamo = isolated(
+        lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, "torch._dynamo" in sys.modules)
+    )
+    if needs_dynamo:
+        importlib.import_module("torch._dynamo")  # Once here, not in each rank.
     for name, reader in job.readers.items():
         reader.drawn_from = streams[name]
     if traits.least_batch > 1 and not job.settings.loader.collate:
@@ -39,8 +47,21 @@ def tried(job: Job) -> Job:
     if len(job.trainable()) < len(list(job.model.parameters())):
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
     if not traits.overlapping_weights and _bears_channels_last(job):
-        _to_channels_last(job.model)
+        convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
+        traits = dataclasses.replace(traits, channels_last=True)
     return dataclasses.replace(job, traits=traits)
+
+
+def draws_random_numbers(job: Job) -> bool:
+    def attempt() -> bool:
+        batch, count = _first_batch(job, "train")
+        streams = streams_of(job.model).values()
+        before = [stream.state() for stream in streams]
+        with contextlib.suppress(Exception):  # What fails only in training is reported by the rank that meets it.
+            job.task.loss(job.model.train(), batch, count)
+        return [stream.state() for stream in streams] != before
+
+    return isolated(attempt)
 
 
 def _check_validation_is_there(job: Job) -> None:
@@ -175,27 +196,17 @@ def _mode(job: Job, names: list[str]) -> str:
     return mode
 
 
-def _convolutions(model: nn.Module) -> list[nn.Parameter]:
-    layers = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
-    return [weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 4]
-
-
-def _to_channels_last(model: nn.Module) -> None:
-    for weight in _convolutions(model):
-        weight.data = weight.data.to(memory_format=torch.channels_last)
-
-
 def _bears_channels_last(job: Job) -> bool:
     """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it."""
 
     def attempt() -> None:
-        _to_channels_last(job.model)
+        convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         for training in (False, True):
             job.model.train(training)
             _backward(job)
 
     trainer = job.settings.trainer
-    if not trainer.channels_last or trainer.precision == "fp64" or not _convolutions(job.model):
+    if not trainer.channels_last or trainer.precision == "fp64" or not convolutions.weights_of(job.model):
         return False
     try:
         isolated(attempt)

@@ -1,0 +1,62 @@
+"""How fast a job trains as it is set up, measured in throwaway processes that leave no trace."""
+
+import tempfile
+import time
+from typing import NamedTuple
+
+from exptrain.cluster.hosts import Hosts
+from exptrain.flags import StopFlag
+from exptrain.folder import RunFolder
+from exptrain.launch.crew import Crew
+from exptrain.process import Channel
+from exptrain.training.job import Job
+from exptrain.training.worker import Worker
+
+_SECONDS, _LEAST_STEPS = 0.4, 3
+_WARM_UP_STEPS = 2  # The first makes kernels and pages, and the second the optimizer's state.
+_KEPT = 0.75  # The slowest steps are those that another process interrupted.
+_SYNCHRONOUS = {"_target_": "exptrain.strategies.synchronous.Synchronous"}
+
+
+class Timing(NamedTuple):
+    samples_per_s: float
+    loading: float
+    """The share of the time."""
+
+
+def timed(job: Job, stop: StopFlag) -> Timing:
+    """Trains `job` for a moment, so call it in a process that is thrown away."""
+    settings = job.settings
+    strategy = type(settings.strategy)(
+        workers=settings.strategy.workers, threads=settings.strategy.threads, **_SYNCHRONOUS
+    )
+    endless = settings.changed("trainer", epochs=1 << 30)
+    job = job.with_settings(endless.model_copy(update={"strategy": strategy, "scheduler": type(settings.scheduler)()}))
+    # Batches that loaders had ready before the clock started must not decide the figure.
+    least_steps = _LEAST_STEPS + 2 * settings.loader.workers
+
+    def work(worker: Worker, channel: Channel) -> None:
+        seconds: list[float] = []
+        counted = loaded = 0.0
+        began = time.perf_counter()
+        for step in crew.strategy.rounds(0):
+            now = time.perf_counter()
+            if step <= _WARM_UP_STEPS:
+                loaded = worker.meter.load_s
+            else:
+                seconds.append(now - began)
+                counted += now - began
+            began = now
+            is_enough = len(seconds) >= least_steps and counted > _SECONDS
+            if worker.world.any(is_enough or bool(stop.signal and seconds)):
+                break
+        kept = sorted(seconds)[: max(round(_KEPT * len(seconds)), 1)]
+        batch = min(settings.trainer.batch_size, len(job.data.train))
+        worker.report(Timing(batch * len(kept) / sum(kept), (worker.meter.load_s - loaded) / counted))
+
+    with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
+        folder, timings = RunFolder(scratch), list[Timing]()
+        folder.logs.mkdir()
+        crew = Crew(job, {}, folder, stop, Hosts())
+        crew.run(work, timings.append)
+    return timings[0]

@@ -1,0 +1,61 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+
+from exptrain.training import convolutions
+from tests import mine, plain
+from tests.harness import ROOT, assert_close, own, refusal, train
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@given(size=pairs(1, 4), kernel=pairs(1, 4), stride=pairs(1, 3), padding=pairs(0, 2), bias=st.booleans())
+def test_a_convolution_of_a_few_pixels_gives_torchs_values_and_gradients(size, kernel, stride, padding, bias):
+    assume(all(n + 2 * p >= k for n, p, k in zip(size, padding, kernel, strict=True)))
+    theirs = nn.Conv2d(256, 256, kernel, stride, padding, bias=bias).double()
+    convolutions.speed_up(ours := copy.deepcopy(theirs))
+    assert "_conv_forward" in vars(ours)
+    images, results = torch.randn(2, 256, *size, dtype=torch.float64, requires_grad=True), []
+    for layer in (ours, theirs):
+        output = layer(images)
+        results.append((output, *torch.autograd.grad(output.sin().sum(), (images, *layer.parameters()))))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-11)
+
+
+def shrinking():
+    layers = nn.Conv2d(1, 128, 3, 4, 1), nn.Tanh(), nn.Conv2d(128, 64, 3, 1, 1), nn.Tanh(), nn.Conv2d(64, 128, 3, 2, 1)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 10))
+
+
+def test_a_network_whose_maps_shrink_trains_as_it_does_unchanged():
+    words = "model=custom", f"model._target_={__name__}.shrinking", "strategy=ddp_cpu", "trainer.epochs=1"
+    ours, unchanged = (train(*words, "split.train=256", f"trainer.channels_last={on}") for on in (True, False))
+    assert_close(ours.weights(), unchanged.weights(), 1e-5)
+
+
+class Compiled(mine.Net):
+    def forward(self, x):
+        return super().forward(x) * (torch.compiler.is_compiling() or not self.training)
+
+
+def test_a_compiled_model_gives_the_same_weights_under_their_own_names():
+    run = train(*own(), f"model._target_={__name__}.Compiled", "trainer.compile=eager", "trainer.epochs=1")
+    assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points(), batches=plain.in_order(epochs=1)))
+    assert "Did you mean inductor" in refusal(*own(), "trainer.compile=inducter")
+
+
+def test_a_plain_run_imports_nothing_heavy_that_it_does_not_use():
+    words = "optimizer=adamw", "scheduler=cosine", "strategy=ddp_cpu", "hydra.run.dir=run"
+    command = [sys.executable, "-X", "importtime", "-m", "exptrain", "tracking.enabled=false", "trainer.epochs=1"]
+    subprocess.run([*command, *words], check=True, env={"PYTHONPATH": str(ROOT)}, capture_output=True)
+    imported = "".join(log.read_text() for log in Path("run/logs").iterdir())
+    assert " torch.nn\n" in imported
+    assert not [name for name in ("torch._dynamo", "sympy", "sklearn", "pandas") if f" {name}\n" in imported]
