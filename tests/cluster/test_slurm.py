@@ -32,7 +32,7 @@ def job_of(number):
 
 def test_a_sweep_of_four_in_which_one_is_requeued_ends_with_the_unbroken_weights(slurm):
     common = [*own(), "model.dropout=0.2", "trainer.shuffle=true", "trainer.epochs=6", "strategy=ddp_cpu"]
-    slowly = ["model.pause=0.1", "model.journal='seen${seed}'"]
+    slowly = ["model.pause=0.2", "model.journal='seen${seed}'"]
     command = slurm.exptrain(*SUBMIT, *common, *slowly, "seed=0,1,2,3", "tracking.enabled=true")
     wait_until(lambda: Run("sweep/0").summary["steps"], 120)
     slurm.run("scontrol", "requeue", job_of(0))
