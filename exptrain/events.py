@@ -24,6 +24,7 @@ class Prepared:
     baselines: dict[str, dict[str, float]]
     notes: list[str]
     hosts: int = 1
+    device: str = "cpu"
     precision: str = "fp32"
     loaders: int = 0
     layouts: list[dict[str, Any]] = field(default_factory=list)

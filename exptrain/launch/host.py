@@ -156,6 +156,7 @@ class Host:
             baselines=data.baselines,
             notes=job.notes,
             precision=job.settings.trainer.precision,
+            device="cuda" if job.device.gpus else "cpu",
             loaders=job.settings.loader.workers,
             layouts=self._chosen.get("timings", []),
             cache_would_help=cache.would_help(job),
