@@ -6,13 +6,16 @@ python -m benchmarks.speed [SUITE ...] [--repeats N] [--only TEXT ...]
 import argparse
 import functools
 import json
+import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -21,9 +24,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import arithmetic, peers
+from benchmarks.peers import BATCH_SIZE, ON_LOOPBACK, Work
+from benchmarks.workloads import WORKLOADS
+
 ROOT = Path(__file__).parents[1]
-BATCH_SIZE, WARM_UP_STEPS = 128, 20
-STEPS = f"trainer.batch_size={BATCH_SIZE}", f"trainer.log_every_steps={WARM_UP_STEPS}"
+STEPS = f"trainer.batch_size={BATCH_SIZE}", "trainer.log_every_steps=20"
+# MLflow starts up beside exptrain's first steps. No contender's start-up is counted here: see commands.py.
+WARM_UP_SECONDS = 2
+IMPORTS = ["benchmarks.peers", "torch._dynamo", "torchvision", "lightning.pytorch", "accelerate", "mlflow"]
+AUTO, DDP, NO_OVERHEAD = "exptrain auto", "exptrain ddp_cpu", "no-overhead"
 
 Contender = Callable[[Path], float]
 """Trains once in a scratch folder, and returns its samples a second."""
@@ -44,23 +54,37 @@ def python(scratch: Path, *arguments: str) -> str:
     return output
 
 
-def peer(name: str, model: str, samples: int, loading: str = "preloaded") -> Contender:
-    return lambda scratch: float(python(scratch, "benchmarks.peers", name, model, str(samples), loading).split()[-1])
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process, forked from one that has done the imports and nothing else."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(IMPORTS)
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peer(name: str, model: str, steps: int, loading: str = "preloaded") -> Contender:
+    return functools.partial(apart, peers.run_quietly, name, Work(model, steps * BATCH_SIZE, loading))
 
 
 def run_exptrain(scratch: Path, *overrides: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     python(scratch, "exptrain", f"hydra.run.dir={folder}", "split.val=0", "split.test=0", *overrides)
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return json.loads((folder / "summary.json").read_text()), rows
+    summary = json.loads((folder / "summary.json").read_text())
+    shutil.rmtree(folder)
+    return summary, rows
 
 
 def exptrain(*overrides: str) -> Contender:
-    """By the wall clock of metrics.jsonl, from its first logged loss to its last, with MLflow on."""
+    """By the wall clock of metrics.jsonl, from the end of the warm-up to the last loss, with MLflow on."""
 
     def run(scratch: Path) -> float:
         summary, rows = run_exptrain(scratch, *overrides)
-        first, *_, last = (row for row in rows if "train/loss" in row)
+        losses = [row for row in rows if "train/loss" in row]
+        warm = min(losses[0]["time"] + WARM_UP_SECONDS, (losses[0]["time"] + losses[-1]["time"]) / 2)
+        first, last = [row for row in losses if row["time"] <= warm][-1], losses[-1]
+        if summary["layouts"]:
+            print(f"    auto took {summary['probe_s']:.1f} s, and chose {summary['layouts'][0]}", file=sys.stderr)
         samples_per_step = summary["samples"]["train"] / summary["steps_per_epoch"]
         return (last["step"] - first["step"]) * samples_per_step / (last["time"] - first["time"])
 
@@ -76,19 +100,29 @@ def own(model: str, data: str, samples: int) -> tuple[str, ...]:
     return *own_model(model), "data=custom", target, f"data.train.samples={samples}"
 
 
-def images(model: str, samples: int, epochs: int) -> dict[str, Contender]:
-    ours = functools.partial(exptrain, *STEPS, "strategy=ddp_cpu", "strategy.workers=2", f"trainer.epochs={epochs}")
-    packaged = *own_model(model), "data=fashion_mnist", f"split.train={samples}"
-    return {
-        "exptrain ddp_cpu": ours(*packaged),
-        "exptrain ddp_cpu, own TensorDataset": ours(*own(model, "preloaded", samples)),
-        "exptrain ddp_cpu, own stock Dataset": ours(*own(model, "Stock", samples)),
-        "DDP, stock": peer("ddp", model, samples, "stock"),
-        "DDP, preloaded": peer("ddp", model, samples),
-        "one process, preloaded": peer("one_process", model, samples),
-        "expert": peer("expert", model, samples),
-        "no-overhead": peer("no_overhead", model, samples),
-        "Lightning DDP with MLflow, stock": peer("lightning", model, samples, "stock"),
+def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[str, Contender]:
+    workload = WORKLOADS[name]
+    model, steps = workload.model.__name__, workload.steps
+    words = [*STEPS, f"trainer.log_every_steps={log_every}", f"trainer.epochs={epochs}"]
+    if name == "conv1d":
+        usual = [*words, *own(model, "preloaded_signals", samples), "trainer.precision=fp64"]
+    else:
+        usual = [*words, *own_model(model), "data=fashion_mnist", f"split.train={samples}"]
+    ours = {DDP: exptrain(*usual, "strategy=ddp_cpu"), AUTO: exptrain(*usual, "strategy=auto")}
+    ours["exptrain single"] = exptrain(*usual, "strategy=single")
+    if name == "mlp":
+        stock = *words, *own(model, "Stock", samples), "strategy=ddp_cpu", "data.cache=true"
+        ours["exptrain ddp_cpu, stock with data.cache"] = exptrain(*stock)
+    slow_steps = min(steps, 100)
+    return ours | {
+        "expert": peer("expert", name, steps),
+        "one process, preloaded": peer("one_process", name, steps),
+        NO_OVERHEAD: peer("no_overhead", name, steps),
+        "DDP, preloaded": peer("ddp", name, min(steps, 300)),
+        "Accelerate, preloaded": peer("accelerate", name, min(steps, 300)),
+        "one process, stock": peer("one_process", name, slow_steps, "stock"),
+        "DDP, stock": peer("ddp", name, slow_steps, "stock"),
+        "Lightning DDP with MLflow, stock": peer("lightning", name, slow_steps, "stock"),
     }
 
 
@@ -96,7 +130,7 @@ def hogwild() -> dict[str, Contender]:
     words = *own_model("mlp"), "data=fashion_mnist", *STEPS, "trainer.epochs=5"
     # Each of the peer's workers steps on 64 samples, so ours do too.
     ours = exptrain(*words, "strategy=hogwild", "strategy.workers=2", f"trainer.batch_size={BATCH_SIZE // 2}")
-    return {"exptrain hogwild": ours, "Hogwild, stock": peer("hogwild", "mlp", 60_000, "stock")}
+    return {"exptrain hogwild": ours, "Hogwild, stock": peer("hogwild", "mlp", 120, "stock")}
 
 
 def scaling(name: str, *overrides: str) -> dict[str, Contender]:
@@ -150,8 +184,11 @@ def sweep() -> dict[str, Contender]:
 
 # exptrain runs long enough for its figure to include checkpoints and deliveries to MLflow.
 SUITES = {
-    "mlp": images("mlp", 60_000, epochs=5),
-    "cnn": images("cnn", 12_800, epochs=2),
+    "mlp": against_peers("mlp", 60_000, epochs=6, log_every=50),
+    "cnn": against_peers("cnn", 9_600, epochs=2, log_every=10),
+    "lstm": against_peers("lstm", 25_600, epochs=2, log_every=20),
+    "conv1d": against_peers("conv1d", 5_120, epochs=2, log_every=5),
+    "resnet18": against_peers("resnet18", 3_840, epochs=1, log_every=2),
     "hogwild": hogwild(),
     "pool": scaling(
         "pool", *own("Recurrent", "Sequences", 400), "strategy=pool", "trainer.batch_size=8", "trainer.epochs=3"
@@ -164,19 +201,44 @@ SUITES = {
 }
 
 
-def measure(title: str, contenders: dict[str, Contender], repeats: int) -> Table:
+def measure(title: str, contenders: dict[str, Contender], repeats: int, scratch: Path) -> dict[str, list[float]]:
     rates: dict[str, list[float]] = {name: [] for name in contenders}
-    with tempfile.TemporaryDirectory() as scratch:
-        for repeat in range(repeats):
-            for name, contender in contenders.items():
-                rates[name].append(contender(Path(scratch)))
-                print(f"{title} {repeat + 1}/{repeats}  {name}: {rates[name][-1]:,.0f}", file=sys.stderr)
+    for repeat in range(repeats):
+        for name, contender in contenders.items():
+            rates[name].append(contender(scratch))
+            print(f"{title} {repeat + 1}/{repeats}  {name}: {rates[name][-1]:,.0f}", file=sys.stderr)
+    return rates
+
+
+def table_of(title: str, rates: dict[str, list[float]]) -> Table:
     first = next(iter(rates))
     table = Table(title, "samples/s", "range", f"{first} is", box=box.MARKDOWN)
+    if title in WORKLOADS:
+        operations, dtype = apart(arithmetic.demand, title)
+        most = apart(arithmetic.matrix_rate, dtype)
+        table.add_column(f"of {most / 1e9:.0f} GFLOP/s")
     for name, values in rates.items():
         median, spread = statistics.median(values), f"{min(values):,.0f} to {max(values):,.0f}"
-        table.add_row(name, f"{median:,.0f}", spread, f"{statistics.median(rates[first]) / median:.2f}×")
+        share = [f"{median * operations / most:.0%}"] if title in WORKLOADS else []
+        table.add_row(name, f"{median:,.0f}", spread, f"{statistics.median(rates[first]) / median:.2f}×", *share)
     return table
+
+
+def lead_of_auto(title: str, rates: dict[str, list[float]]) -> list[float]:
+    """Prints it, and returns that over the fastest peer, if both ran. No-overhead trains no one model, so is none."""
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    theirs = [rate for name, rate in medians.items() if not name.startswith("exptrain") and name != NO_OVERHEAD]
+    by_hand = [medians[name] for name in (DDP, "exptrain single") if name in medians]
+    if AUTO not in medians or not theirs or not by_hand:
+        return []
+    lead, of_best = medians[AUTO] / max(theirs), medians[AUTO] / max(by_hand)
+    print(f"{title}: auto is {lead:.2f}× the fastest peer, and {of_best:.2f}× the best layout set by hand")
+    return [lead]
+
+
+def on_two_cores() -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
 
 def main() -> None:
@@ -187,11 +249,17 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no suite {unknown.pop()}")
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    for title in options.suites or SUITES:
-        chosen = {name: run for name, run in SUITES[title].items() if name.endswith(tuple(options.only))}
-        Console(width=140, markup=False).print(measure(title, chosen, options.repeats))
+    on_two_cores()
+    os.environ.update(ON_LOOPBACK)
+    leads = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for title in options.suites or SUITES:
+            chosen = {name: run for name, run in SUITES[title].items() if name.endswith(tuple(options.only))}
+            rates = measure(title, chosen, options.repeats, Path(scratch))
+            Console(width=140, markup=False).print(table_of(title, rates))
+            leads += lead_of_auto(title, rates)
+    if len(leads) > 1:
+        print(f"auto is {statistics.geometric_mean(leads):.2f}× the fastest peers, as a geometric mean")
 
 
 if __name__ == "__main__":

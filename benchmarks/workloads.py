@@ -3,6 +3,8 @@
 import gzip
 import os
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +61,9 @@ def resnet18() -> nn.Module:
     return model
 
 
-def _fashion_mnist(samples: int) -> tuple[np.ndarray, np.ndarray]:
-    images = gzip.decompress((FASHION_MNIST / "train-images-idx3-ubyte.gz").read_bytes())[16 : 16 + samples * 784]
-    labels = gzip.decompress((FASHION_MNIST / "train-labels-idx1-ubyte.gz").read_bytes())[8 : 8 + samples]
+def _fashion_mnist(samples: int, part: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    images = gzip.decompress((FASHION_MNIST / f"{part}-images-idx3-ubyte.gz").read_bytes())[16 : 16 + samples * 784]
+    labels = gzip.decompress((FASHION_MNIST / f"{part}-labels-idx1-ubyte.gz").read_bytes())[8 : 8 + samples]
     return np.array(bytearray(images)).reshape(-1, 28, 28), np.array(bytearray(labels), np.int64)
 
 
@@ -73,11 +75,11 @@ def preloaded(samples: int) -> TensorDataset:
 class Stock(Dataset):
     """As in the tutorials: each sample goes through PIL and torchvision's transforms."""
 
-    def __init__(self, samples: int) -> None:
+    def __init__(self, samples: int, part: str = "train") -> None:
         from PIL import Image
         from torchvision import transforms
 
-        self.images, self.labels = _fashion_mnist(samples)
+        self.images, self.labels = _fashion_mnist(samples, part)
         steps = [Image.fromarray, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
         self.transform = transforms.Compose(steps)
 
@@ -166,3 +168,22 @@ class Augmented(Dataset):
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         return self.points[row] + 0.1 * torch.randn(16) * np.random.rand(), int(self.points[row, 0] > 0)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    steps: int
+    """What a peer is timed on: two or three seconds' worth."""
+    stock: Callable[[int], Dataset] = Stock
+    preloaded: Callable[[int], TensorDataset] = preloaded
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
+
+
+WORKLOADS = {
+    "mlp": Workload(mlp, 900),
+    "cnn": Workload(cnn, 40),
+    "lstm": Workload(LSTM, 120),
+    "conv1d": Workload(conv1d, 24, Signals, preloaded_signals, nn.functional.mse_loss),
+    "resnet18": Workload(resnet18, 8),
+}

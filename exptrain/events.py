@@ -29,6 +29,7 @@ class Prepared:
     loaders: int = 0
     layouts: list[dict[str, Any]] = field(default_factory=list)
     """What `strategy=auto` measured, the chosen one first."""
+    probe_s: float = 0.0
     cache_would_help: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from exptrain.squeue import SlurmError, find_job, own_job
 def signed(lock: Path) -> Iterator[None]:
     """The name stays behind only if the holder is killed."""
     with contextlib.suppress(OSError):
-        lock.write_text(json.dumps({"host": socket.gethostname(), "job": own_job()}))
+        lock.write_text(json.dumps({"host": socket.gethostname(), "job": own_job(), "requeues": _requeues()}))
     try:
         yield
     finally:
@@ -30,7 +31,8 @@ def is_surely_free(lock: Path) -> bool:
         host, name = holder["host"], holder["job"]
     except (OSError, ValueError, KeyError, TypeError):
         return True
-    if host == socket.gethostname() or (name and name == own_job()):  # The latter is our job before a requeue.
+    was_ours_before_a_requeue = name and name == own_job() and holder.get("requeues") != _requeues()
+    if host == socket.gethostname() or was_ours_before_a_requeue:
         return True
     with contextlib.suppress(SlurmError):
         if name and (job := find_job(str(name))) and job.state in ("RUNNING", "SUSPENDED", "COMPLETING"):
@@ -41,3 +43,7 @@ def is_surely_free(lock: Path) -> bool:
         if name:
             return True
     return not locks_stay_on_this_host(lock)
+
+
+def _requeues() -> str:
+    return os.environ.get("SLURM_RESTART_COUNT", "0")

@@ -10,7 +10,7 @@ from typing import Any
 from exptrain.cluster.seat import Seat
 from exptrain.config.changes import common_to_hosts
 from exptrain.files import write_atomically
-from exptrain.folder import RunFolder
+from exptrain.folder import Folder, RunFolder
 
 _BOOKMARKS = Path("outputs/.jobs")
 _runs_of_this_process = itertools.count()
@@ -23,10 +23,11 @@ class Bookmark:
         of_job = [_file(seat.slurm_job, run)] if seat.slurm_job and not fixed_path else []
         # torchrun does not count the restarts that it makes when a host comes or goes.
         self._files, self._trusted = of_agent + of_job, of_agent + of_job * seat.is_restart
+        self._fixed = [fixed_path] if fixed_path and seat.is_restart else []
 
-    def folder(self) -> Path | None:
-        paths = (Path(os.fsdecode(file.read_bytes())) for file in self._trusted if file.exists())
-        return next((path for path in paths if RunFolder(path).is_taken), None)
+    def folder(self, kind: type[Folder] = RunFolder) -> Path | None:
+        noted = (Path(os.fsdecode(file.read_bytes())) for file in self._trusted if file.exists())
+        return next((path for path in itertools.chain(self._fixed, noted) if kind(path).is_taken), None)
 
     def keep(self, folder: Path) -> None:
         with contextlib.suppress(OSError):  # The run's own folder may be elsewhere, and writable.

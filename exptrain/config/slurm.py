@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,12 @@ def check_slurm(launcher: dict[str, Any]) -> None:
     for name, least in _LEAST.items():
         if isinstance(value := launcher[name], int) and value < least:
             raise ConfigError(f"hydra.launcher.{name}={value}: should be {least} or more.")
-    for command in ("sbatch", "srun", "squeue", "scancel"):
+    if {"clusters", "cluster"} & launcher["additional_parameters"].keys() or os.environ.get("SBATCH_CLUSTERS"):
+        raise ConfigError(
+            "Jobs that go to another cluster cannot be followed. Submit from that cluster's login node, without "
+            "hydra.launcher.additional_parameters.clusters and SBATCH_CLUSTERS."
+        )
+    for command in ("sbatch", "srun", "squeue", "scancel", "scontrol"):
         if not shutil.which(command):
             raise ConfigError(
                 f"The Slurm launcher needs {command}, which is not on the PATH. "

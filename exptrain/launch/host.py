@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import resource
+import time
 from typing import Any
 
 import torch
@@ -102,7 +103,9 @@ class Host:
             return job
         told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
         if self._chosen.get("told") != told:
+            began = time.monotonic()
             layout, timings = auto.fastest_layout(job, self._stop)
+            self._chosen["probe_s"] = round(time.monotonic() - began, 2)
             self._chosen |= {"told": told, "layout": dataclasses.asdict(layout), "timings": timings}
             if len({timing["workers"] for timing in timings}) > 1 and (note := auto.what_depends_on_workers(job)):
                 job.notes.append(note)
@@ -159,6 +162,7 @@ class Host:
             device="cuda" if job.device.gpus else "cpu",
             loaders=job.settings.loader.workers,
             layouts=self._chosen.get("timings", []),
+            probe_s=self._chosen.get("probe_s", 0.0),
             cache_would_help=cache.would_help(job),
         )
 

@@ -12,7 +12,7 @@ from exptrain.run.environment import describe_environment
 
 _TOLD = (
     *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
-    *("hosts", "workers", "threads", "loaders", "layouts", "transport", "device", "precision"),
+    *("hosts", "workers", "threads", "loaders", "layouts", "probe_s", "transport", "device", "precision"),
 )
 
 

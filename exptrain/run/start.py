@@ -31,8 +31,7 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
     """Trains into a new folder, or into the one that this job made before it was started again."""
     seat = seat_for(config)
     bookmark = Bookmark(seat, config.stored, None if renumber else path)
-    is_there = seat.is_restart and not renumber and RunFolder(path).is_taken
-    earlier = path if is_there else bookmark.folder()
+    earlier = bookmark.folder()
 
     def lead(hosts: Hosts) -> Summary:
         uri = tracking_uri(config.settings.tracking)

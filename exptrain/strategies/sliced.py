@@ -47,6 +47,8 @@ class SlicedUpdate:
         blocks = share(self._layout.size // ALIGNMENT, rank, ranks)
         mine = slice(blocks.start * ALIGNMENT, blocks.stop * ALIGNMENT)
         self._my_views = self._layout.views(self._rows[rank])
+        if worker.learner.chain:
+            worker.learner.chain.write_gradients_to(dict(zip(self._weights, self._my_views, strict=True)))
         self._total = self._rows[rank, mine]  # No other rank reads this part of our row.
         self._others = [self._rows[other, mine] for other in range(ranks) if other != rank]
 
@@ -101,7 +103,8 @@ class SlicedUpdate:
         gradients = [tensor.grad for tensor in self._weights]
         is_complete = all(gradient is not None and not gradient.is_sparse for gradient in gradients)
         if is_complete:
-            torch._foreach_copy_(self._my_views, gradients)  # type: ignore[arg-type]
+            if gradients[0] is not self._my_views[0]:  # Else a chain has written them there.
+                torch._foreach_copy_(self._my_views, gradients)  # type: ignore[arg-type]
         else:
             self._used[self._world.rank] = [gradient is not None for gradient in gradients]
             for view, gradient in zip(self._my_views, gradients, strict=True):

@@ -56,16 +56,12 @@ class Synchronous(Strategy):
     def turns(self, order: Tensor, epoch: int, done: int) -> Iterator[tuple[float, int, int]]:
         """Computes the gradient of our share of each batch. Yields its weight and size, and the batch's size."""
         indices = range(done, self.steps_per_epoch)
-        shares = (self._share_of(self.job.batch_rows(order, index)) for index in indices)
-        size, rank = self.job.settings.trainer.batch_size, self.worker.world.rank
-        for index, batch in zip(indices, self.worker.training_batches(epoch, shares), strict=True):
-            whole = size if index < indices[-1] else len(order) - index * size
+        size, rank, samples = self.job.settings.trainer.batch_size, self.worker.world.rank, len(order)
+        wholes = [size] * (len(indices) - 1) + [samples - indices[-1] * size]
+        shares = (self._share_of(order, index * size, whole) for index, whole in zip(indices, wholes, strict=True))
+        for index, whole, batch in zip(indices, wholes, self.worker.training_batches(epoch, shares), strict=True):
             step = epoch * self.steps_per_epoch + index
-            yield (
-                self.worker.learner.backward(batch, whole=whole, step=step, stream=rank),
-                batch.rows.numel(),
-                whole,
-            )
+            yield self.worker.learner.backward(batch, whole=whole, step=step, stream=rank), batch.rows.numel(), whole
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.update.state()}
@@ -73,10 +69,11 @@ class Synchronous(Strategy):
     def load(self, state: dict[str, Any]) -> None:
         self.update.load(state["optimizer"])
 
-    def _share_of(self, rows: Tensor) -> Tensor:
-        world, count = self.worker.world, rows.numel()
+    def _share_of(self, order: Tensor, start: int, count: int) -> Tensor:
+        world = self.worker.world
         busy = max(min(world.size, count // self.job.traits.least_share), 1)
-        return rows[share(count, world.rank, busy)] if world.rank < busy else rows[:0]
+        ours = share(count, world.rank, busy)
+        return order[start + ours.start : start + ours.stop] if world.rank < busy else order[:0]
 
 
 class OnOneHost(Synchronous):

@@ -58,6 +58,7 @@ class Conductor:
         self._board = Board(total)
         self._runs: dict[int, RunFolder] = {}
         self._queued: dict[int, Config] = {}
+        self._planned: dict[int, Config] = {}
         self._first_on_data: dict[str, RunFolder] = {}
         self._data_of: dict[int, str] = {}
         self._pruning: set[int] = set()
@@ -76,10 +77,10 @@ class Conductor:
         number = plan["number"]
         run = self._runs[number] = RunFolder(self._folder.path / plan["dir"])
         self._board.lines[number], self._data_of[number] = Line(plan["name"]), str(config.stored["data"])
+        self._planned[number] = config
         self._note_data(number)
         status = RunFolder.open(run.path).summary()["status"] if run.is_taken else None
-        has_more = status == "finished" and has_more_to_do(run.config(), config.stored)
-        is_over = (status == "finished" and not has_more) or (status and run.summary().get("pruned"))
+        is_over = (status == "finished" and not self._was_extended(number)) or (status and run.summary().get("pruned"))
         if is_over or (self._study and not self._study.is_open(number)):
             self._note_end(number, None)
         else:
@@ -123,7 +124,7 @@ class Conductor:
             try:
                 jobs.submit(launcher | {"cpus_per_task": cores}, self._siblings(fresh))
             except SlurmError as error:
-                self._refusal = str(error)
+                self._refusal, self._left_behind = str(error), jobs.names()
                 return
             where = short_path(self._folder.path)
             runs = f"{len(jobs.living)} run{'s' * (len(jobs.living) != 1)}"
@@ -174,7 +175,8 @@ class Conductor:
         if not is_complete:
             resume = shlex.join(["exptrain", "resume", short_path(self._folder.path)])
             if self._refusal:
-                raise ConfigError(f"{self._refusal}\nMend it with: {resume} hydra.launcher.KEY=VALUE")
+                others = f"\nSlurm job {', '.join(self._left_behind)} goes on." if self._left_behind else ""
+                raise ConfigError(f"{self._refusal}{others}\nMend it with: {resume} hydra.launcher.KEY=VALUE")
             so_far = f"Failed so far:{causes}\n" if failed else ""
             if self._left_behind:
                 told = f"Slurm job {', '.join(self._left_behind)} goes on. Follow it again with: {resume}"
@@ -273,12 +275,18 @@ class Conductor:
             run.write("summary.json", summary)
         line.update(summary)
         line.state = "pruned" if summary.get("pruned") else summary["status"]
+        if line.state == "finished" and self._was_extended(number):
+            line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
         if failure and not failure.death:
             line.state, line.error = "failed", failure.cause  # Perhaps a refusal, which leaves the folder as it was.
         if self._study and line.state != "interrupted" and self._study.is_open(number):
             self._study.should_prune(number, run)  # Its last validations, which later trials are measured against.
             self._study.tell(number, summary)
         self._tracker.watch(run, is_over=True)
+
+    def _was_extended(self, number: int) -> bool:
+        """Until such a run starts again, its folder says that it is finished."""
+        return has_more_to_do(self._runs[number].config(), self._planned[number].stored)
 
     def _update(self, **values: object) -> None:
         seconds = round(time.monotonic() - self._began, 3)

@@ -17,7 +17,7 @@ from exptrain.errors import ConfigError
 Plan = dict[str, Any]
 """`number`, `name`, the values that were `varied`, `dir` in the sweep's folder, and the `config` as it is stored."""
 
-_RESERVED = ("plans", "logs", "launcher", "..")
+_RESERVED = ("plans", "logs", "launcher", "jobs", "slurm", "..")
 
 
 def short_keys(keys: Collection[str]) -> dict[str, str]:
@@ -54,7 +54,7 @@ def import_once() -> None:
     """Runs are forked from this process, so what it imports here they need not import again."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     importlib.import_module("exptrain.training.device").keep_cuda_forkable()
-    for module in ("exptrain.launch.host", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"):
+    for module in ("exptrain.launch.host", "matplotlib.figure", "matplotlib.backends.backend_agg"):
         importlib.import_module(module)
 
 

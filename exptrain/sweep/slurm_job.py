@@ -1,28 +1,33 @@
 """What each task of a sweep's Slurm job runs: train, and when time is up, checkpoint and go back into the queue."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from submitit import JobEnvironment
 
 from exptrain.config.amend import amend
 from exptrain.errors import ExptrainError, Interrupted
 from exptrain.folder import RunFolder, SweepFolder
-from exptrain.squeue import ask_slurm, find_job, own_job
+from exptrain.squeue import SlurmError, ask_slurm, find_job, own_job
 from exptrain.sweep.member import has_read_its_data, train_planned
 
+T = TypeVar("T")
+
+_FURTHER_TRIES, _RETRY_SECONDS = 3, 4
 SIGNAL_SLACK_SECONDS = 60
 """Slurm may send its warning this much earlier than it was asked to."""
 
 
 def notes_of(folder: SweepFolder, job: str) -> dict[str, Any]:
-    """How many `timeouts` the job has had, and the `error` that it ended with."""
+    """How many `timeouts` the job has had, the `steps` at the last, and the `error` that it ended with."""
     name = f"jobs/{job}.json"
     return folder.read(name) if (folder.path / name).exists() else {"timeouts": 0, "error": None}  # type: ignore[no-any-return]
 
@@ -76,7 +81,7 @@ class SlurmJob:
 
     def _requeue_if_due(self, folder: SweepFolder, name: str) -> None:
         """A job that was cancelled, or that Slurm has requeued itself, is no longer running."""
-        job = find_job(name)
+        job = _patiently(lambda: find_job(name))
         if not job or job.state != "RUNNING" or not (self._warned_at or job.is_preempted):
             return
         is_late = job.ends_at and job.ends_at - self._warned_at <= self.warning_seconds + SIGNAL_SLACK_SECONDS
@@ -87,6 +92,21 @@ class SlurmJob:
                     f"stopped at a checkpoint at its time limit, with hydra.launcher.max_num_timeout="
                     f"{self.most_timeouts} used up. Resume the sweep to go on"
                 )
-            folder.write(f"jobs/{name}.json", notes | {"timeouts": notes["timeouts"] + 1})
+            run = RunFolder(self.path / folder.plan(self.number)["dir"])
+            if (steps := run.summary()["steps"] if run.is_taken else 0) == notes.get("steps"):
+                raise ExptrainError(
+                    f"reached its time limit twice at step {steps:,}, so reading the data, or one round, takes "
+                    "longer than that. Resume the sweep with a larger hydra.launcher.timeout_min"
+                )
+            folder.write(f"jobs/{name}.json", notes | {"timeouts": notes["timeouts"] + 1, "steps": steps})
         print(f"Stopped at a checkpoint. Requeueing job {name}.", file=sys.stderr)
-        ask_slurm("scontrol", "requeue", name)
+        _patiently(lambda: ask_slurm("scontrol", "requeue", name))
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """A busy controller fails to answer now and then."""
+    for _ in range(_FURTHER_TRIES):
+        with contextlib.suppress(SlurmError):
+            return ask()
+        time.sleep(_RETRY_SECONDS)
+    return ask()

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from exptrain.cluster.restarts import Bookmark
+from exptrain.cluster.seat import Seat
 from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
@@ -39,6 +41,11 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
     planned = [plans.plan_run(composer, sweep.fixed, values, number) for number, values in enumerate(points)]
     plans.refuse_shared_folders(plan for plan, _ in planned)
     example = planned[0][1]
+    fixed_path = None if sweep.path_is_default else sweep.path
+    bookmark = Bookmark(Seat.from_environment(), example.stored | {"sweep": list(words)}, fixed_path)
+    if earlier := bookmark.folder(SweepFolder):  # The job that this command is in was requeued.
+        resume_sweep(str(earlier), [])
+        return
     _check_for_slurm(sweep, sweep.path, planned)
     uri = tracking_uri(example.settings.tracking)
     folder = SweepFolder.create(sweep.path, renumber=sweep.path_is_default)
@@ -58,6 +65,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
             for plan, _ in planned:
                 folder.write_plan(plan)
             folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
+            bookmark.keep(folder.path)
             _conduct(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
 

@@ -12,6 +12,7 @@ from exptrain.errors import ConfigError
 from exptrain.tasks.base import Tally, Task, mismatch, ratio
 
 IGNORED_LABEL = -100
+_FASTER_AS_LIST = 256
 
 
 class ProbabilityLoss(nn.CrossEntropyLoss):
@@ -66,10 +67,11 @@ class Classification(Task):
         """What torch's own losses divide by. Any other loss is taken to be a mean over the samples."""
         if not self._skips_and_weighs or target.is_floating_point():
             return count
-        counted = target != self._ignored
         if (class_weights := loss_option(self.criterion, "weight", None)) is not None:
-            return float(class_weights[target[counted]].sum())
-        return int(counted.count_nonzero())
+            return float(class_weights[target[target != self._ignored]].sum())
+        if target.ndim == 1 and target.shape[0] <= _FASTER_AS_LIST:
+            return target.shape[0] - target.tolist().count(self._ignored)
+        return int((target != self._ignored).count_nonzero())
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         labels = target.argmax(1) if target.is_floating_point() else target

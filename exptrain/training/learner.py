@@ -11,6 +11,7 @@ from torch import Tensor
 from exptrain import seeds
 from exptrain.errors import TrainingError
 from exptrain.flags import Pulse
+from exptrain.training.chain import Chain
 from exptrain.training.feed import Batch
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
@@ -23,6 +24,7 @@ class Learner:
         self._job, self._meter, self._pulse = job, meter, pulse
         self.before_backward: Callable[[Tensor, float], Tensor] | None = None
         """Gets each loss with its weight, and returns the tensor to go backward from."""
+        self.chain = Chain.of(job)
 
     def backward(self, batch: Batch, *, whole: int, step: int, stream: int = 0) -> float:
         """Adds a share of a batch of `whole` samples to the gradients, and returns the share's weight.
@@ -31,10 +33,12 @@ class Learner:
         that. Random layers draw from the stream of this step and this `stream`, which is a share or a client.
         """
         job, task, meter = self._job, self._job.task, self._meter
+        chain = None if self.before_backward else self.chain
+        model: Any = chain or job.model
         added = 0.0
         for content, count in pieces(job, batch, "train", step, stream):
             with job.autocast():
-                loss, weight = task.loss(job.model, content, count)
+                loss, weight = task.loss(model, content, count)
             total = task.total(loss.item(), weight)
             if not math.isfinite(total):
                 name = "NaN" if math.isnan(total) else "infinite"
@@ -45,6 +49,8 @@ class Learner:
                 if self.before_backward:
                     loss = self.before_backward(loss, weight)
                 _backward(loss, 1.0 if task.sums else weight / whole)
+                if chain:
+                    chain.backward()
             meter.samples += count
             meter.loss += total
             meter.weight += weight

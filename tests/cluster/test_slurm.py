@@ -128,3 +128,20 @@ def test_a_run_whose_lock_cannot_be_seen_from_here_lives_as_long_as_its_job(slur
     wait_until(lambda: not slurm.queue())
     assert slurm.exptrain("compare", "run", "--json").wait() == 0
     assert Run(folder).summary["status"] == "interrupted"
+
+
+def test_a_finished_sweep_whose_further_epochs_die_is_not_called_finished(slurm):
+    assert slurm.exptrain("-m", *own(), "hydra.sweep.dir=sweep").wait() == 0
+    command = slurm.exptrain("resume", "sweep", "trainer.epochs=5", SUBMIT[1], "hydra.launcher.setup=[exit 3]")
+    assert command.wait() == 1
+    assert f"Slurm job {job_of(0)} ended as FAILED" in command.output
+
+
+def test_a_preempted_run_requeues_itself_and_ends_with_the_unbroken_weights(slurm):
+    words = [*own(), "trainer.epochs=4", "strategy.workers=1"]
+    command = slurm.exptrain(*SUBMIT, *words, "model.pause=0.2", "hydra.launcher.partition=gentle")
+    wait_until(lambda: Run("sweep/0").summary["steps"], 120)
+    slurm.run("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+    assert command.wait(200) == 0, command.output
+    assert any("Requeueing job" in log.read_text() for log in Path("sweep/slurm").rglob("*log*"))
+    assert_close(Run("sweep/0").weights(), train(*words).weights(), 0)

@@ -23,6 +23,7 @@ from tests.harness import ROOT, Command, Run, own
         ("-m hydra/launcher=slurm hydra.launcher.node=2", "Did you mean nodes?"),
         ("-m hydra/launcher=slurm hydra.launcher.nodes=0", "hydra.launcher.nodes=0"),
         ("-m hydra/launcher=slurm hydra.launcher.nodes=1,2", "hydra.launcher.nodes"),
+        ("-m hydra/launcher=slurm hydra.launcher.additional_parameters.clusters=far", "another cluster"),
         ("-m hydra/launcher=slurm hydra.sweep.dir=100%", "as a pattern"),
     ],
 )
@@ -62,3 +63,12 @@ def test_a_job_leaves_sqlite_on_a_network_file_system_to_sync():
     run = Run("run")
     delivered = MlflowClient(f"sqlite:///{store}").get_run(run.summary["mlflow"]["run_id"])
     assert delivered.data.metrics["val/loss"] == run.series("val/loss")[-1]
+
+
+@pytest.mark.parametrize("folder", [[], ["hydra.sweep.dir=sweep"]])
+def test_a_sweep_in_a_requeued_job_finds_its_folder_again(folder):
+    for requeues in "01":
+        job = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": requeues}
+        command = Command("-m", *own(), "seed=0,1", *folder, before=lambda job=job: os.environ.update(job))
+        assert command.wait() == 0, command.output
+        assert len(list(Path().rglob("sweep.json"))) == 1
