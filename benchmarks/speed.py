@@ -186,7 +186,7 @@ def sweep() -> dict[str, Contender]:
 SUITES = {
     "mlp": against_peers("mlp", 60_000, epochs=6, log_every=50),
     "cnn": against_peers("cnn", 9_600, epochs=2, log_every=10),
-    "lstm": against_peers("lstm", 25_600, epochs=2, log_every=20),
+    "lstm": against_peers("lstm", 19_200, epochs=2, log_every=20),
     "conv1d": against_peers("conv1d", 5_120, epochs=2, log_every=5),
     "resnet18": against_peers("resnet18", 3_840, epochs=1, log_every=2),
     "hogwild": hogwild(),

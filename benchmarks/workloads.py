@@ -174,7 +174,7 @@ class Augmented(Dataset):
 class Workload:
     model: Callable[[], nn.Module]
     steps: int
-    """What a peer is timed on: two or three seconds' worth."""
+    """What a peer is timed on: two to four seconds' worth."""
     stock: Callable[[int], Dataset] = Stock
     preloaded: Callable[[int], TensorDataset] = preloaded
     loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
@@ -182,8 +182,8 @@ class Workload:
 
 WORKLOADS = {
     "mlp": Workload(mlp, 900),
-    "cnn": Workload(cnn, 40),
-    "lstm": Workload(LSTM, 120),
-    "conv1d": Workload(conv1d, 24, Signals, preloaded_signals, nn.functional.mse_loss),
-    "resnet18": Workload(resnet18, 8),
+    "cnn": Workload(cnn, 32),
+    "lstm": Workload(LSTM, 80),
+    "conv1d": Workload(conv1d, 16, Signals, preloaded_signals, nn.functional.mse_loss),
+    "resnet18": Workload(resnet18, 5),
 }

@@ -1,3 +1,4 @@
 _target_: exptrain.data.mnist.read
 name: FashionMNIST
 path: null
+augment: null  # Training only: [RandomHorizontalFlip]

@@ -1,3 +1,4 @@
 _target_: exptrain.data.mnist.read
 name: MNIST
 path: null
+augment: null  # Training only: [{RandomCrop: {size: 28, padding: 2}}]

@@ -27,6 +27,18 @@ class Batched(Dataset[Any]):
         return _shuffled(rows, generator)
 
 
+class Seeded(Dataset[Any]):
+    """A data set that draws from torch's generator for each sample, and may know how to do so for a whole batch."""
+
+    @property
+    def makes_batches(self) -> bool:
+        raise NotImplementedError
+
+    def batch(self, rows: Tensor, seeds: list[int]) -> tuple[Tensor, ...]:
+        """The samples that `__getitem__` gives after `torch.manual_seed` with each one's seed."""
+        raise NotImplementedError
+
+
 class Tensors(Batched):
     """Samples that lie ready in memory."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from exptrain import seeds
-from exptrain.data.base import Batched
+from exptrain.data.base import Batched, Seeded
 from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError
 
@@ -21,6 +21,7 @@ class BatchReader:
         self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
         is_batched = isinstance(dataset, Batched)
         self._in_one_go = is_batched and collate
+        self._is_seeded = collate and isinstance(dataset, Seeded) and dataset.makes_batches
         self._streams = {} if is_batched else streams_of(dataset)
         self.drawn_from: set[str] = set()
         """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
@@ -34,6 +35,8 @@ class BatchReader:
         """The collated batch, or the list of samples if `collate` is off."""
         if self._in_one_go:
             return cast(self.dataset.batch(rows), self.dtype)
+        if self._is_seeded:
+            return cast(self.dataset.batch(rows, [self._seed(epoch, r, "torch") for r in rows.tolist()]), self.dtype)
         return self.cached(rows) if self.cached else self.batch_of(self.samples(rows.tolist(), epoch), rows)
 
     def batch_of(self, samples: list[Any], rows: Tensor) -> Any:
@@ -57,13 +60,16 @@ class BatchReader:
                 return samples
             self.drawn_from |= woken
 
+    def _seed(self, epoch: int, row: int, stream: str) -> int:
+        return seeds.derive("sample", self.seed, self.name, epoch, row, stream)
+
     def _fetch(self, rows: list[int], epoch: int) -> list[Any]:
         if not self.drawn_from and callable(getattr(self.dataset, "__getitems__", None)):
             return self.dataset.__getitems__(rows)  # type: ignore[no-any-return]
         samples = []
         for row in rows:
             for name in self.drawn_from:
-                self._streams[name].seed(seeds.derive("sample", self.seed, self.name, epoch, row, name))
+                self._streams[name].seed(self._seed(epoch, row, name))
             try:
                 samples.append(self.dataset[row])
             except Exception as error:

@@ -14,7 +14,7 @@ from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
 
-def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None) -> Data:
+def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None, augment: Any = None) -> Data:
     from torchvision.datasets import CIFAR10
 
     root = download("CIFAR10") if path is None else existing(path).resolve()
@@ -23,7 +23,7 @@ def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None)
         train, test = CIFAR10(str(root), train=True), CIFAR10(str(root), train=False)
     except RuntimeError:
         raise ConfigError(f"data.path: {root} does not hold an undamaged {CIFAR10.base_folder} folder.") from None
-    return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted)
+    return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted, augment)
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:

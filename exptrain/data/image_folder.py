@@ -2,25 +2,25 @@
 
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from exptrain.data.base import Data, Fitted, Part
 from exptrain.data.image_files import find_images, is_folder, is_visible, load, peek
 from exptrain.data.image_queries import image_queries
 from exptrain.data.image_store import ImageStore, default_room
-from exptrain.data.image_transforms import Steps, Transform, built, standardised, transformed
+from exptrain.data.image_transforms import Steps, Transform, built, transformed
 from exptrain.data.own_parts import find_parts
-from exptrain.data.pixels import Pixels, channel_moments, saved_moments
+from exptrain.data.pixels import channel_moments, saved_moments
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.data.streams import streams_of
+from exptrain.data.transformed import Transformed
 from exptrain.errors import ConfigError, suggest
 
 Side = Annotated[int, Field(ge=1, le=8192)]
@@ -29,28 +29,6 @@ Color = Literal["auto", "gray", "rgb"]
 
 _LARGEST_KEPT, _USUAL_SIZE = 256, (64, 64)
 _CLASSES_NAMED = 20
-
-
-@dataclass
-class Transformed(Dataset[tuple[Tensor, Tensor]]):
-    store: ImageStore
-    labels: Tensor
-    steps: list[Transform]
-    moments: tuple[Tensor, Tensor] = (torch.zeros(1), torch.ones(1))
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
-        return standardised(self.pixels(row), *self.moments), self.labels[row].clone()
-
-    def pixels(self, row: int) -> Tensor:
-        return transformed(self.store.image(row), self.steps, self.store.files[row])
-
-    def finished(self, moments: tuple[Tensor, Tensor], augment: list[Transform]) -> Dataset[Any]:
-        if augment or self.steps or self.store.on_demand:
-            return replace(self, steps=augment + self.steps, moments=moments)
-        return Pixels((self.store.stacked(), self.labels), *moments)
 
 
 def read(
@@ -188,7 +166,7 @@ def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
         for row in range(1 if images.store.size else len(images)):
             if (other := list(images.pixels(row).shape)) != shape:
                 raise ConfigError(
-                    f"With {key}, {images.store.files[row]} gets the shape {other}, but {first.store.files[0]} is "
+                    f"With {key}, {images.store.name(row)} gets the shape {other}, but {first.store.name(0)} is "
                     f"scored at {shape}. Set data.size, or end data.transforms with a step such as CenterCrop."
                 )
 

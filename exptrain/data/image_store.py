@@ -31,6 +31,9 @@ class ImageStore:
     def held_bytes(self) -> int:
         return len(self._bytes)
 
+    def name(self, row: int) -> Path | str:
+        return self.files[row]
+
     def image(self, row: int) -> Image.Image:
         if row >= len(self._places):
             return load(self.files[row], self.channels, self.size)

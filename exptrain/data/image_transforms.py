@@ -36,7 +36,7 @@ def _step(step: Any, key: str) -> Transform:
     return step  # type: ignore[no-any-return]
 
 
-def transformed(image: Image.Image, steps: Sequence[Transform], file: Path) -> Tensor:
+def transformed(image: Image.Image, steps: Sequence[Transform], file: Path | str) -> Tensor:
     value: Any = image
     for step in steps:
         try:

@@ -4,7 +4,7 @@ import gzip
 import math
 import zlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,7 +22,11 @@ _FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("ima
 
 
 def read(
-    split: Splitter, name: Literal["MNIST", "FashionMNIST"], path: str | None = None, fitted: Fitted | None = None
+    split: Splitter,
+    name: Literal["MNIST", "FashionMNIST"],
+    path: str | None = None,
+    fitted: Fitted | None = None,
+    augment: Any = None,
 ) -> Data:
     if path is not None:
         files = _find(existing(path), name)
@@ -32,7 +36,7 @@ def read(
     if not files:
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
-    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted)
+    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, augment)
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:

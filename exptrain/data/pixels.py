@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exptrain.data.base import Batched, Data, Fitted
+from exptrain.data.base import Batched, Data, Fitted, Part
 from exptrain.data.split import Splitter
+from exptrain.errors import ConfigError
 
 Labelled = tuple[Tensor, Tensor]
 """Images of shape (count, channels, height, width) and type uint8, and their classes."""
@@ -27,19 +28,37 @@ class Pixels(Batched):
 
 
 def labelled_images(
-    train: Labelled, test: Labelled | None, classes: Sequence[Any], split: Splitter, fitted: Fitted | None
+    train: Labelled,
+    test: Labelled | None,
+    classes: Sequence[Any],
+    split: Splitter,
+    fitted: Fitted | None,
+    augment: Any = None,
 ) -> Data:
     images, labels = train
     cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
     batches = (images.index_select(0, rows) for rows in cut.train.split(2048))
     mean, deviation = saved_moments(fitted) if fitted else channel_moments(batches)
     own_test = None if test is None else Pixels(test, mean, deviation)
+    plain, val, tested = cut.of(Pixels(train, mean, deviation), test=own_test)
     return Data(
-        *cut.of(Pixels(train, mean, deviation), test=own_test),
+        Part(_augmented(train, augment, (mean, deviation)), plain.rows) if augment else plain,
+        val,
+        tested,
         task="classification",
         classes=list(classes),
         preprocessing={"mean": mean.tolist(), "deviation": deviation.tolist()},
     )
+
+
+def _augmented(labelled: Labelled, augment: Any, moments: tuple[Tensor, Tensor]) -> Any:
+    from exptrain.data.image_transforms import built
+    from exptrain.data.transformed import HeldImages, Transformed
+
+    images = Transformed(HeldImages(labelled[0]), labelled[1], built(augment, "data.augment"), moments)
+    if (shape := list(images.pixels(0).shape)) != (own := list(labelled[0].shape[1:])):
+        raise ConfigError(f"data.augment gives images of the shape {shape}, but they are scored at {own}.")
+    return images
 
 
 def saved_moments(fitted: Fitted) -> tuple[Tensor, Tensor]:

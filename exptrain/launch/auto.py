@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import statistics
+import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,7 @@ from exptrain.training.trial import draws_random_numbers
 
 _LOADING_WORTH_A_CORE = 0.2
 _CLOSE = 0.7  # A layout with this share of the best one's speed may only have been unlucky.
-_FURTHER_TIMINGS = 2
+_FURTHER_TIMINGS, _ENOUGH_SECONDS = 6, 8
 _WORTH_THE_ROUNDING = 1.1
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
@@ -39,12 +42,16 @@ class Layout:
 
 def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any]]]:
     """Also returns what was measured, fastest first. One thing is varied at a time, from the best so far."""
-    timings: dict[Layout, Timing] = {}
+    began, timings = time.monotonic(), dict[Layout, Timing]()
+    history = defaultdict[Layout, list[Timing]](list)
 
     def time_them(layouts: list[Layout]) -> Layout:
         for layout in layouts:
             if not timings or not stop.signal:
-                timings[layout] = max(_timed(job, stop, layout), timings.get(layout, Timing(0, 0)))
+                history[layout].append(_timed(job, stop, layout))
+                # Other processes only ever slow a timing down, but the very best may be a quiet moment's luck.
+                better = sorted(history[layout])[len(history[layout]) // 2 :]
+                timings[layout] = Timing(*map(statistics.fmean, zip(*better, strict=True)))
         return max(timings, key=timings.__getitem__)
 
     cores = job.settings.strategy.workers or granted_cores()
@@ -55,7 +62,8 @@ def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any
         best = time_them([dataclasses.replace(best, channels_last=False)])
     for _ in range(_FURTHER_TIMINGS):
         close = [one for one in timings if timings[one].samples_per_s > _CLOSE * timings[best].samples_per_s]
-        best = time_them(sorted(close, key=timings.__getitem__)[-3:]) if len(close) > 1 else best
+        if len(close) > 1 and time.monotonic() - began < _ENOUGH_SECONDS:
+            best = time_them(sorted(close, key=timings.__getitem__)[-3:])
     ranked = sorted(timings, key=timings.__getitem__, reverse=True)
     return best, [dataclasses.asdict(one) | {"samples_per_s": round(timings[one].samples_per_s)} for one in ranked]
 

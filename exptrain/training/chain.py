@@ -9,12 +9,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as modules
 
 from exptrain.models.mlp import MLP
+from exptrain.training.hooks import is_watched
 from exptrain.training.job import Job
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WithoutGraph = torch._C._AutoDispatchBelowAutograd
 _masked_by_relu = torch.ops.aten.threshold_backward.default
 
@@ -86,9 +85,7 @@ def _is_untouched(model: nn.Module) -> bool:
     weights = [tensor for _, tensor in model.named_parameters(remove_duplicate=False)]
     layers = [module for _, module in model.named_modules(remove_duplicate=False) if type(module) is nn.Linear]
     return (
-        not any(getattr(modules, f"_global{hooks}") for hooks in _HOOKS)
-        and not any(getattr(module, hooks) for module in model.modules() for hooks in _HOOKS)
-        and not any("forward" in vars(module) or module._compiled_call_impl for module in model.modules())
+        not any(map(is_watched, model.modules()))
         and len(set(weights)) == len(weights) == 2 * len(layers)
         and all(type(tensor) is nn.Parameter and tensor.requires_grad and tensor.is_contiguous() for tensor in weights)
         and not any(tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in weights)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from exptrain.training.hooks import is_watched
+
 # Up to this many outputs a channel, oneDNN's backward pass is 1.5 to 20 times slower than one matrix product.
 _MOST_PATCHES = 4
 _LEAST_WEIGHTS = 1 << 16
@@ -31,6 +33,32 @@ def restore(model: nn.Module) -> None:
     for layer in model.modules():
         if getattr(vars(layer).get("_conv_forward"), "func", None) is _convolve:
             del layer._conv_forward
+
+
+def pool_first(model: nn.Module) -> None:
+    """After a convolution, max pooling and ReLU give the same bits in either order, and pooling leaves less to do."""
+    for steps in model.modules():
+        if type(steps) is nn.Sequential and "forward" not in vars(steps) and _reordered(steps) != list(steps):
+            steps.forward = functools.partial(_pooling_first, steps)  # type: ignore[method-assign]
+
+
+def _pooling_first(steps: nn.Sequential, input: Tensor) -> Tensor:
+    for step in _reordered(steps):
+        input = step(input)
+    return input
+
+
+def _reordered(sequence: nn.Sequential) -> list[nn.Module]:
+    """Anew for each call, since the model may add a hook or a layer at any time."""
+    steps = list(sequence)
+    for index in range(2, len(steps)):
+        source, relu, pooling = three = steps[index - 2 : index + 1]
+        is_usual = (
+            type(pooling) is nn.MaxPool2d and type(relu) is nn.ReLU and type(source) in (nn.Conv2d, nn.BatchNorm2d)
+        )
+        if is_usual and not pooling.return_indices and not any(map(is_watched, three)):
+            steps[index - 1 : index + 1] = pooling, relu
+    return steps
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -49,6 +49,8 @@ def tried(job: Job) -> Job:
     if not traits.overlapping_weights and _bears_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
+    if not job.settings.trainer.compile:
+        convolutions.pool_first(job.model)
     return dataclasses.replace(job, traits=traits)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from exptrain.config.settings import Split
 from exptrain.data import cifar10, mnist
+from exptrain.data.batches import BatchReader
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from tests.harness import needs_fashion_mnist, train
@@ -95,3 +96,24 @@ def test_the_recipes_learn_from_debians_fashion_mnist(recipe):
     summary = train(f"+experiment={recipe}", "trainer.epochs=2", "split.train=4000", "split.val=500").summary
     assert summary["samples"] == {"train": 4000, "val": 500, "test": 10000}
     assert summary["test"]["accuracy"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_batched"),
+    [
+        ([{"RandomCrop": {"size": 28, "padding": [1, 2, 3, 0]}}, "RandomHorizontalFlip"], True),
+        ([{"RandomVerticalFlip": 0.3}, {"RandomCrop": {"size": 28, "padding": [0, 2]}}], True),
+        ([{"RandomCrop": {"size": 28, "padding": 2, "padding_mode": "reflect"}}], False),
+        ([{"RandomRotation": 10}], False),
+    ],
+)
+def test_augmenting_a_batch_gives_what_torchvision_gives_image_by_image(steps, is_batched):
+    write_idx(Path("copy"))
+    data = mnist.read(splitter(), "MNIST", "copy", augment=steps)
+    assert data.train.dataset.makes_batches == is_batched
+    reader, rows = BatchReader(data.train.dataset, "train", 3, torch.float32, collate=True), data.train.rows.flip(0)
+    images, labels = reader.read(rows, epoch=1)
+    assert torch.equal(images, torch.stack([image for image, _ in reader.samples(rows.tolist(), epoch=1)]))
+    assert torch.equal(labels, rows % 10)
+    assert not torch.equal(images, reader.read(rows, epoch=2)[0])
+    assert torch.equal(data.val.dataset[25][0], mnist.read(splitter(), "MNIST", "copy").val.dataset[25][0])

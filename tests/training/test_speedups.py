@@ -3,14 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
+from exptrain.config.compose import Composer
 from exptrain.training import convolutions
+from exptrain.training.chain import Chain
+from exptrain.training.job import build_job
 from tests import mine, plain
-from tests.harness import ROOT, assert_close, own, refusal, train
+from tests.harness import ROOT, STRATEGIES, assert_close, own, refusal, train
 
 
 def pairs(low, high):
@@ -59,3 +63,45 @@ def test_a_plain_run_imports_nothing_heavy_that_it_does_not_use():
     imported = "".join(log.read_text() for log in Path("run/logs").iterdir())
     assert " torch.nn\n" in imported
     assert not [name for name in ("torch._dynamo", "sympy", "sklearn", "pandas") if f" {name}\n" in imported]
+
+
+def pooling():
+    block = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*block, nn.Conv2d(4, 4, 2), nn.ReLU(), nn.MaxPool2d(2))
+
+
+def test_pooling_first_gives_the_same_bits_and_leaves_slices_and_hooks_what_they_had():
+    theirs, images = plain.fresh(pooling), torch.randn(5, 1, 12, 12).double().round()  # Rounding makes ties.
+    convolutions.pool_first(ours := copy.deepcopy(theirs))
+    assert "forward" in vars(ours)
+    results = []
+    for model in (ours, theirs):
+        output = model(images)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), list(model.parameters())), model[:3](images)])
+        model[2].register_forward_hook(lambda _, __, seen: results[-1].append(seen))
+        model(images)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def perceptron(kind="plain"):
+    inputs = mine.Points().x.shape[1]
+    model = nn.Sequential(nn.Linear(inputs, 9), nn.ReLU(), nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 9), nn.ReLU())
+    model.append(nn.Linear(9, 3))
+    if kind == "tied":
+        model[4].weight = model[2].weight
+    if kind == "frozen":
+        model[2].bias.requires_grad = False
+    if kind == "hooked":
+        model[1].register_forward_hook(lambda _, __, output: 2 * output)
+    if kind == "clamped":
+        model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["plain", "tied", "frozen", "hooked", "clamped"])
+def test_only_a_plain_perceptron_goes_without_autograd_and_all_give_plain_pytorchs_weights(kind):
+    words = *own(), f"model._target_={__name__}.perceptron", f"model.kind={kind}", "trainer.clip_grad_norm=0.2"
+    assert bool(Chain.of(build_job(Composer().compose(words).config.settings, {}))) == (kind == "plain")
+    expected = plain.fit(plain.fresh(perceptron, kind=kind), mine.Points(), clip=0.2)
+    for strategy in ("single", "ddp_cpu", "gloo") if kind == "plain" else ("single",):
+        assert_close(train(*words, *STRATEGIES[strategy]).weights(), expected)
