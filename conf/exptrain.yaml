@@ -25,11 +25,17 @@ task:
   loss: null
   step: null
   outputs: logits
+  metrics: null
 
 trainer:
   epochs: 10
   batch_size: 64
+  accumulate: 1
   shuffle: true
+  weights: null
+  skip_weights: null
+  freeze: null
+  unfreeze: null
   device: cpu
   precision: fp32
   channels_last: true
@@ -51,6 +57,7 @@ loader:
   workers: 0
   depth: null
   collate: true
+  collate_fn: null
 
 tracking:
   enabled: true

@@ -16,7 +16,7 @@ def train(
 ) -> dict[str, Any]:
     """Trains one run, as the command line would, and returns its summary with its folder as `dir`.
 
-    `model` is left as it was. `data` is a map-style Dataset, or a dict of `train`, `val` and `test`.
+    `model` is left as it was. `data` is a Dataset, or a dict of `train`, `val` and `test`.
     Raises `ConfigError` before training, and `TrainingError` or `Interrupted` during it.
     """
     from exptrain.config.compose import Composer

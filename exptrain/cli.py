@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shlex
 import signal
 import sys
 import textwrap
@@ -17,28 +18,24 @@ from exptrain.failure import ChildFailed
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
 
-  exptrain [KEY=VALUE ...]                  train one run
-  exptrain -m KEY=A,B ...                   run a sweep
-  exptrain resume DIR [KEY=VALUE ...]       continue a run or a sweep
-  exptrain compare DIR ... [--json]         rank runs, or the runs of a sweep
-  exptrain evaluate DIR [KEY=VALUE ...]     print the best model's test metrics
-  exptrain predict DIR INPUT --output FILE  apply the best model to new data
-  exptrain sync DIR                         deliver what MLflow has not received
-  exptrain ui [--port N]                    open the runs in MLflow
+  exptrain [-m] [KEY=VALUE ...]         train one run, or with -m a sweep
+  exptrain init DIR                     write a small project of your own
+  exptrain resume | evaluate DIR        continue a run or sweep | test its model
+  exptrain predict DIR INPUT -o FILE    apply the best model to new data
+  exptrain export DIR                   make an MLflow model of it
+  exptrain compare DIR ...              rank runs, or the runs of a sweep
+  exptrain ui | sync DIR                open MLflow | deliver what it lacks
 
 Examples
-  exptrain +strategy=ddp_cpu
   exptrain +strategy=ddp_cpu data=fashion_mnist model=cnn trainer.epochs=3
-  exptrain +strategy=ddp_cpu model=custom model._target_=mine.Net \\
-      data=custom data.train._target_=mine.Signals
+  exptrain +strategy=auto data=table data.path=wine.csv data.targets=quality
   exptrain -m +strategy=single,ddp_cpu optimizer.lr=0.01,0.05 seed=0,1,2
 
 Groups
 {groups}
 
-  --cfg job          print every key with its value, and do not train
-  --config-dir DIR   add YAML files of your own
-  --hydra-help       Hydra's further flags
+--cfg job prints every key. YAML files in ./conf or --config-dir DIR are added.
+For completion: eval "$(exptrain -sc install=bash)". See also --hydra-help.
 """
 
 
@@ -85,11 +82,16 @@ def train(parser: Parser, words: list[str]) -> int | None:
     parser.add_argument("--shell-completion", "-sc", action="store_true")
     options = parser.parse_intermixed_args(words)
     if options.help:
-        print(_help())
+        print(_help(options.config_dir), end="")
     elif options.version:
         from importlib.metadata import version
 
         print(f"exptrain {version('exptrain')}")
+    elif options.shell_completion and any(word.startswith("query=") for word in options.overrides):
+        from exptrain.config.completion import completions
+
+        line = os.environ.get("COMP_LINE", "")
+        print(*completions(line[: int(os.environ.get("COMP_POINT") or len(line))], COMMANDS), sep="\n")
     elif options.cfg or options.info or options.hydra_help or options.shell_completion:
         from exptrain.config.show import show
 
@@ -103,6 +105,16 @@ def train(parser: Parser, words: list[str]) -> int | None:
     else:
         api.train(*options.overrides, config_dir=options.config_dir)
     return None
+
+
+def init(parser: Parser, words: list[str]) -> None:
+    parser.description = "Writes a small project that trains as it is: a model, a data set and an experiment."
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    folder = parser.parse_args(words).folder.expanduser()
+    from exptrain.project import write_project
+
+    print(*write_project(folder), sep="\n")
+    print(f"\nTrain it with: {shlex.join(['cd', str(folder)])} && exptrain +experiment=demo")
 
 
 def resume(parser: Parser, words: list[str]) -> None:
@@ -169,6 +181,25 @@ def predict(parser: Parser, words: list[str]) -> None:
     print(*notes, f"Wrote {count:,} predictions to {options.output}", sep="\n")
 
 
+def export(parser: Parser, words: list[str]) -> None:
+    parser.description = "Makes an MLflow model of the best model, with its preprocessing and your code."
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--output", "-o", type=Path, help="the model's folder; default: DIR/model")
+    parser.add_argument("--register", metavar="NAME", help="also add it to MLflow's registry, as a new version")
+    parser.add_argument("--code", metavar="PATH", type=Path, action="append", default=[], help="carry this along too")
+    parser.add_argument("--uri", help="the store; default: the run's own")
+    options = parser.parse_args(words)
+    from exptrain.export.writing import export
+    from exptrain.folder import RunFolder
+    from exptrain.tracking.models import publish
+
+    folder, model = RunFolder.open(options.folder), export(options.folder, options.output, options.code)
+    print(f"Wrote {model}")
+    if options.register or options.uri or folder.summary()["mlflow"]["tracking_uri"]:
+        print("In MLflow it is", " and ".join(publish(folder, model, options.register, options.uri)))
+    print("Serve it with:", shlex.join(["mlflow", "models", "serve", "-m", str(model), "--env-manager", "local"]))
+
+
 def ui(parser: Parser, words: list[str]) -> None:
     parser.description = "Starts the MLflow UI on this project's store, and prints the link."
     parser.add_argument("--port", type=int, help="default: the first free one from 5000")
@@ -183,17 +214,19 @@ def ui(parser: Parser, words: list[str]) -> None:
 
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {
+    "init": init,
     "resume": resume,
     "sync": sync,
     "compare": compare,
     "evaluate": evaluate,
     "predict": predict,
+    "export": export,
     "ui": ui,
 }
 
 
-def _help() -> str:
-    from exptrain.config.groups import GROUPS, packaged_options
+def _help(config_dir: str | None) -> str:
+    from exptrain.config.groups import GROUPS, all_options
 
-    lines = (f"  {group:<11}{' '.join(packaged_options(group))}" for group in GROUPS)
-    return HELP.format(groups="\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 13) for line in lines))
+    lines = (f"  {group:<11}{' '.join(all_options(group, config_dir))}" for group in GROUPS)
+    return HELP.format(groups="\n".join(textwrap.fill(line, 80, subsequent_indent=" " * 13) for line in lines))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from exptrain.events import Metrics, Standing, Tick
 from exptrain.strategies.base import Strategy
-from exptrain.training.meter import Meter
+from exptrain.training.meter import Meter, summed
 from exptrain.training.progress import Progress, crossed
 from exptrain.training.worker import Worker
 
@@ -39,15 +39,18 @@ class Logbook:
         if not ends_epoch and not crossed(self._logged_step, progress.step, progress.trainer.log_every_steps):
             return
         meters = worker.world.gather(worker.meter)
-        values = {"lr": self._strategy.optimization.schedule.lr}
+        values = self._strategy.optimization.schedule.rates()
         if weight := sum(meter.weight for meter in meters):
             values["train/loss"] = sum(meter.loss for meter in meters) / weight
+        further = summed([meter.further for meter in meters])
+        values |= {f"train/{name}": total / over for name, (total, over) in further.items() if over}
         values |= {f"rank_loss/{rank}": m.loss / m.weight for rank, m in enumerate(meters) if m.weight}
         samples, seconds = _totals(meters)
         if seconds > self._seconds:
             values["perf/samples_per_s"] = (samples - self._samples) / (seconds - self._seconds)
         self.metrics(values | self._strategy.metrics())
         worker.meter.loss = worker.meter.weight = 0.0
+        worker.meter.further = {}
         self._logged_step, self._samples, self._seconds = progress.step, samples, seconds
 
     def metrics(self, values: dict[str, float], prefix: str = "") -> None:

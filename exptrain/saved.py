@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import glob
 import importlib
 import inspect
@@ -47,6 +48,15 @@ class SavedRun:
             raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")
         saved = self.folder.read("preprocessing.json")
         self.fitted, self._sizes = Fitted(saved["task"], saved["classes"], saved["data"]), saved["sizes"]
+
+    @property
+    def reader(self) -> str:
+        """The module that read the data."""
+        return str(self.settings.data.get("_target_", "exptrain.data.custom.read")).rpartition(".")[0]
+
+    @functools.cached_property
+    def _model(self) -> nn.Module:
+        return self.best_model()
 
     def best_model(self, given: nn.Module | None = None) -> nn.Module:
         if given is None and self.settings.choices["model"] == "python":
@@ -96,13 +106,13 @@ class SavedRun:
         named = [Path(match).resolve() for match in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
         if output.exists() and any(output.resolve().is_relative_to(path) for path in named):
             raise ConfigError(f"--output {output} would overwrite the input, or a file in it. Choose another name.")
-        model, queries = self.best_model(), self._queries(source, output)
-        with targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
+        model, queries = self._model, self._queries(source, output)
+        with self._users_modules(), targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
             count = queries.write(self._answer(model, inputs) for inputs in queries.inputs)
         return count, queries.notes
 
     def _queries(self, source: str, output: Path) -> Queries:
-        reader = self.settings.data.get("_target_", "exptrain.data.custom.read").rpartition(".")[0]
+        reader = self.reader
         with self._users_modules():
             read_queries = getattr(importlib.import_module(reader), "read_queries", None)
         if read_queries is None:

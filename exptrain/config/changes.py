@@ -12,32 +12,15 @@ from exptrain.config.secrets import HIDDEN
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError
 
+_OF_ONE_HOST = (
+    *("strategy.workers", "strategy.threads", "loader.workers", "loader.depth", "data.cache"),
+    *("trainer.memory_gb", "trainer.weights", "tracking."),
+)
 _FREE = (
     *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
-    *(
-        "loader.workers",
-        "loader.depth",
-        "data.cache",
-        "trainer.compile",
-        "trainer.device",
-        "tracking.uri",
-        "tracking.enabled",
-        "tracking.wait",
-        "trainer.checkpoint_every_",
-        "trainer.log_every_steps",
-    ),
+    *("loader.workers", "loader.depth", "data.cache", "tracking.uri", "tracking.enabled", "tracking.wait"),
+    *("trainer.compile", "trainer.device", "trainer.accumulate", "trainer.checkpoint_every_", "trainer.log_every_"),
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
-)
-_OF_ONE_HOST = (
-    *(
-        "strategy.workers",
-        "strategy.threads",
-        "loader.workers",
-        "loader.depth",
-        "trainer.memory_gb",
-        "data.cache",
-        "tracking.",
-    ),
 )
 
 

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY
+from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
 from exptrain.config.loader import Loader
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults
@@ -25,7 +25,7 @@ from exptrain.config.resolved import Config, resolve
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
 
-_ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache"}
+_ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples"}
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,15 @@ class Composed:
 
 
 class Composer:
-    """Composes the packaged files, and those in `config_dir`, which win over them."""
+    """Composes the packaged files, those in ./conf, and those in `config_dir`. The later win."""
 
     def __init__(self, config_dir: str | Path | None = None) -> None:
         # Hydra's public `initialize` holds global state that the caller may be using, and lets our files win.
         search_path = create_config_search_path(f"file://{PACKAGED}")
-        if config_dir is not None:
-            if not Path(config_dir).is_dir():
-                raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
-            search_path.prepend("user", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main"))
+        if config_dir is not None and not Path(config_dir).is_dir():
+            raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
+        for folder in users_folders(config_dir):
+            search_path.prepend("user", f"file://{folder}", SearchPathQuery("main"))
         setup_globals()
         JobRuntime().set("name", "exptrain")
         self.loader = Loader(search_path)

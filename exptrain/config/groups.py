@@ -14,3 +14,15 @@ PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 def packaged_options(group: str) -> list[str]:
     return sorted(path.stem for path in (PACKAGED / group).glob("*.yaml"))
+
+
+def users_folders(config_dir: str | Path | None = None) -> list[Path]:
+    """The one that wins comes first."""
+    found = (Path(folder).resolve() for folder in (config_dir, "conf") if folder is not None)
+    return [folder for folder in dict.fromkeys(found) if folder.is_dir() and folder != PACKAGED]
+
+
+def all_options(group: str, config_dir: str | Path | None = None) -> list[str]:
+    """The user's own first."""
+    own = sorted(path.stem for folder in users_folders(config_dir) for path in (folder / group).glob("*.yaml"))
+    return list(dict.fromkeys([*own, *packaged_options(group)]))

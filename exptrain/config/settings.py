@@ -24,6 +24,14 @@ def _split_size(value: Any) -> Any:
     return value
 
 
+def as_patterns(value: Any) -> list[str]:
+    """One name or a list. The layers of a `Sequential` have numbers for names."""
+    return [str(item) for item in ([] if value is None else value if isinstance(value, list | tuple) else [value])]
+
+
+Patterns = Annotated[list[str], BeforeValidator(as_patterns)]
+Function = str | Spec
+"""A dotted name, or a `_target_` with arguments."""
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
 Processes = Annotated[Count, Field(le=1024)]
 Positive = Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, allow_inf_nan=False)]
@@ -55,6 +63,11 @@ class Trainer(Section):
     memory_gb: Positive | None
     check_data: bool
     compile: bool | str = False
+    accumulate: Count = 1
+    weights: str | None = None
+    skip_weights: Patterns = []
+    freeze: Patterns = []
+    unfreeze: Patterns = []
 
 
 class Loader(Section):
@@ -62,6 +75,7 @@ class Loader(Section):
     depth: Annotated[Count, Field(le=128)] | None
     """More unanswered requests than this could fill a pipe in both directions."""
     collate: bool
+    collate_fn: Function | None = None
 
 
 class Split(Section):
@@ -77,8 +91,13 @@ class Split(Section):
 class Task(Section):
     kind: Literal["auto", "classification", "binary", "regression", "restoration"]
     loss: Spec | None
-    step: str | None
+    step: Function | None
     outputs: Literal["logits", "probabilities"]
+    metrics: dict[str, Function] | None = None
+
+    @property
+    def step_name(self) -> str | None:
+        return self.step.get("_target_") if isinstance(self.step, dict) else self.step
 
 
 class Strategy(Section):
@@ -150,6 +169,12 @@ def _check_together(settings: Settings) -> None:
         raise ConfigError("split.val does not apply to split=kfold, where a fold is the validation part.")
     if split.kind == "kfold" and (split.folds is None or split.fold is None or split.fold >= split.folds):
         raise ConfigError(f"split.fold={split.fold} must be below split.folds={split.folds}: it counts from 0.")
+    if settings.trainer.skip_weights and not settings.trainer.weights:
+        raise ConfigError("trainer.skip_weights needs trainer.weights.")
+    if settings.trainer.unfreeze and not settings.trainer.freeze:
+        raise ConfigError("trainer.unfreeze makes exceptions to trainer.freeze. Add trainer.freeze='*'.")
+    if settings.loader.collate_fn and not settings.loader.collate:
+        raise ConfigError("loader.collate_fn does not apply where samples come one at a time: loader.collate=false.")
     if settings.choices["strategy"] == "prefetch" and not settings.loader.workers:
         raise ConfigError("strategy=prefetch needs loader.workers of 1 or more. Without loaders it is strategy=single.")
     if settings.loader.depth and settings.loader.depth < settings.loader.workers:
@@ -162,6 +187,8 @@ def explain_value(key: str, problem: Any) -> str:
     """One of pydantic's complaints about a value, in the user's terms."""
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     text = f"{key}={problem['input']}: {reason}."
+    if key == "loader.collate":
+        return f"{text} A function goes into loader.collate_fn."
     if problem["type"] == "literal_error":
         options = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         hint = suggest(str(problem["input"]), options)

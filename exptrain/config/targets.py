@@ -54,6 +54,15 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
     return functools.partial(target, *_built(spec.get("_args_", []), f"{key}._args_"), **arguments)
 
 
+def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
+    """A function with the config's arguments bound, or an object of a class that they were given to."""
+    if isinstance(value, str) and not inspect.isclass(found := locate(value, key)):
+        return found
+    spec = {"_target_": value} if isinstance(value, str) else value
+    bound = bind(spec, key)
+    return build(spec, key) if inspect.isclass(bound.func) else bound  # type: ignore[no-any-return]
+
+
 def check(spec: Any, key: str) -> None:
     """Finds what `bind` would refuse, but builds nothing."""
     if isinstance(spec, list):

@@ -27,9 +27,10 @@ def check_output(output: Path) -> None:
         raise ConfigError(f"--output {output}: the name must end in one of {', '.join(_SUFFIXES)}.")
 
 
-def input_record(shape: Sequence[int] | None, is_float: bool) -> dict[str, Any]:
-    """What a run saves of its inputs. `shape` is None where the model may take others."""
-    return {"input_shape": None if shape is None else list(shape), "float_inputs": is_float}
+def input_record(shape: Sequence[int] | None, is_float: bool, *, is_fixed: bool = True) -> dict[str, Any]:
+    """What a run saves of its inputs. `input_shape` is None where the model may take others than the example's."""
+    example = None if shape is None else list(shape)
+    return {"input_shape": example if is_fixed else None, "example_shape": example, "float_inputs": is_float}
 
 
 def queries(

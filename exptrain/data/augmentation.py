@@ -31,7 +31,7 @@ def augmented(images: Tensor, steps: list[Any], seeds: list[int]) -> Tensor:
 def _cropped(images: Tensor, size: tuple[int, int], generators: list[torch.Generator]) -> Tensor:
     windows = images.unfold(2, size[0], 1).unfold(3, size[1], 1)
     tops, lefts = (
-        [torch.randint(places, (), generator=generator).item() if places > 1 else 0 for generator in generators]
+        [int(torch.randint(places, (), generator=generator)) if places > 1 else 0 for generator in generators]
         for places in windows.shape[2:4]
     )
     return windows[torch.arange(len(images)), :, tops, lefts]

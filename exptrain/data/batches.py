@@ -17,19 +17,25 @@ from exptrain.errors import ConfigError
 class BatchReader:
     """Reads batches whose content is a pure function of seed, epoch and row, whoever reads them."""
 
-    def __init__(self, dataset: Any, name: str, seed: int, dtype: torch.dtype, *, collate: bool) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        name: str,
+        seed: int,
+        dtype: torch.dtype,
+        *,
+        collate: bool,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        self._collate_fn, self.stacks_samples = collate_fn, collate and not collate_fn
         self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
         is_batched = isinstance(dataset, Batched)
-        self._in_one_go = is_batched and collate
-        self._is_seeded = collate and isinstance(dataset, Seeded) and dataset.makes_batches
+        self._in_one_go = is_batched and self.stacks_samples
+        self._is_seeded = self.stacks_samples and isinstance(dataset, Seeded) and dataset.makes_batches
         self._streams = {} if is_batched else streams_of(dataset)
         self.drawn_from: set[str] = set()
         """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
-        self.cached: Callable[[Tensor], Any] | None = None
-
-    @property
-    def stacks_samples(self) -> bool:
-        return self.collate
+        self.cached: Callable[[Tensor, int], Any] | None = None
 
     def read(self, rows: Tensor, epoch: int) -> Any:
         """The collated batch, or the list of samples if `collate` is off."""
@@ -37,9 +43,14 @@ class BatchReader:
             return cast(self.dataset.batch(rows), self.dtype)
         if self._is_seeded:
             return cast(self.dataset.batch(rows, [self._seed(epoch, r, "torch") for r in rows.tolist()]), self.dtype)
-        return self.cached(rows) if self.cached else self.batch_of(self.samples(rows.tolist(), epoch), rows)
+        if self.cached:
+            return self.cached(rows, epoch)
+        return self.batch_of(self.samples(rows.tolist(), epoch), rows, epoch)
 
-    def batch_of(self, samples: list[Any], rows: Tensor) -> Any:
+    def batch_of(self, samples: list[Any], rows: Tensor, epoch: int) -> Any:
+        if self._collate_fn:
+            seeds.seed_everything(self._seed(epoch, int(rows[0]), "collate"))
+            return cast(self._collate_fn(samples), self.dtype)
         if not self.collate:
             return [cast(sample, self.dtype) for sample in samples]
         try:
@@ -47,7 +58,8 @@ class BatchReader:
         except (RuntimeError, TypeError) as error:
             raise ConfigError(
                 f"The {self.name} samples in rows {rows[:8].tolist()}{'…' * (len(rows) > 8)} cannot be stacked "
-                f"into a batch ({error}). Return tensors of one shape, or set loader.collate=false."
+                f"into a batch ({error}). Return tensors of one shape, or set loader.collate_fn or "
+                "loader.collate=false."
             ) from error
 
     def samples(self, rows: list[int], epoch: int) -> list[Any]:

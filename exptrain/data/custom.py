@@ -1,4 +1,4 @@
-"""The user's own map-style data sets."""
+"""The user's own data sets."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from exptrain.config.settings import Count
 from exptrain.data import array_answers, arrays
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
 from exptrain.data.paths import existing
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
+from exptrain.data.spool import Spool
 from exptrain.errors import ConfigError
 from exptrain.process import isolated
 
@@ -31,13 +33,21 @@ def read(
     model_needs_sizes: bool = False,
     ignored_label: int = -100,
     cache: bool = False,
+    max_samples: Count | None = None,
 ) -> Data:
     """`cache` is only checked here. It is filled once the trial has shown that the samples are not random."""
-    members = [_usable(member, "data.train") for member in (train if _is_list_of_sets(train) else [train])]
-    train = _joined(members)
-    val, test = (
-        None if given is None else _usable(given, key) for given, key in ((val, "data.val"), (test, "data.test"))
-    )
+    notes: list[str] = []
+
+    def usable(given: Any, key: str) -> Any:
+        is_stream = isinstance(given, IterableDataset)
+        return _usable(Spool(given, key, max_samples, split.settings.seed, notes) if is_stream else given, key)
+
+    several = _is_list_of_sets(train)
+    members = [usable(one, f"data.train.{n}") for n, one in enumerate(train)] if several else []
+    train = _joined(members) if several else usable(train, "data.train")
+    val, test = (None if one is None else usable(one, key) for one, key in ((val, "data.val"), (test, "data.test")))
+    if max_samples and not notes:
+        raise ConfigError("data.max_samples applies to an IterableDataset. For other data, set split.train.")
     (label, is_whole), record = isolated(lambda: _first_sample(train, model_needs_sizes))
     if task == "auto":
         task = "classification" if is_whole else "regression"
@@ -66,6 +76,7 @@ def read(
         classes=classes if isinstance(classes, list) else None,
         groups=groups,
         preprocessing=record,
+        notes=notes,
     )
 
 
@@ -107,7 +118,10 @@ def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = T
 def _is_list_of_sets(value: Any) -> bool:
     """A plain list may also be a data set itself: of pairs, or of dicts."""
     is_sample = (tuple, list, dict, torch.Tensor, np.ndarray)
-    return isinstance(value, list) and bool(value) and all(_is_set(v) and not isinstance(v, is_sample) for v in value)
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(
+        isinstance(item, IterableDataset) or (_is_set(item) and not isinstance(item, is_sample)) for item in items
+    )
 
 
 def _is_set(value: Any) -> bool:
@@ -117,8 +131,11 @@ def _is_set(value: Any) -> bool:
 def _usable(dataset: Any, key: str) -> Any:
     if isinstance(dataset, dict | str):
         raise ConfigError(f"{key} needs a class to build, such as {key}._target_=mine.Signals.")
-    if isinstance(dataset, IterableDataset) or not _is_set(dataset):
-        raise ConfigError(f"{key} is a {type(dataset).__name__}; it must be a Dataset with __len__ and __getitem__.")
+    if not _is_set(dataset):
+        raise ConfigError(
+            f"{key} is a {type(dataset).__name__}; it must be a Dataset with __len__ and __getitem__, or an "
+            "IterableDataset."
+        )
     if len(dataset) == 0:
         raise ConfigError(f"{key} ({type(dataset).__name__}) has no samples. Check its arguments and paths.")
     if type(dataset) is Subset and isinstance(whole := _usable(dataset.dataset, key), Tensors):
@@ -147,7 +164,7 @@ def _joined(members: list[Any]) -> Any:
 
 
 def _groups(members: list[Any]) -> Groups | None:
-    if len(members) == 1:
+    if len(members) <= 1:
         return None
     of_row = torch.arange(len(members)).repeat_interleave(torch.tensor([len(member) for member in members]))
     return Groups([str(index) for index in range(len(members))], of_row)
@@ -160,7 +177,7 @@ def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, bool],
     if not isinstance(value, torch.Tensor | np.ndarray):
         return _first_target(sample), {}
     is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
-    return _first_target(sample), array_answers.input_record(value.shape if shape_is_fixed else None, is_float)
+    return _first_target(sample), array_answers.input_record(value.shape, is_float, is_fixed=shape_is_fixed)
 
 
 def _first_target(sample: Any) -> tuple[Any, bool]:

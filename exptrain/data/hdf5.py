@@ -98,7 +98,7 @@ def read(
         task=meaning.task,
         classes=meaning.classes,
         groups=groups,
-        preprocessing=array_answers.input_record(shape if model_needs_sizes else None, first.dtype.kind == "f"),
+        preprocessing=array_answers.input_record(shape, first.dtype.kind == "f", is_fixed=model_needs_sizes),
         notes=notes + _on_blocks(datasets["train"].blocks),
     )
 

@@ -64,8 +64,11 @@ class Transformed(Seeded):
         if self.store.on_demand or not self.store.size or not all(map(can_batch, self.steps)):
             return False
         rows = list(range(min(len(self), _ROWS_COMPARED)))
+        alone = []
         with torch.random.fork_rng([]):
-            alone = [torch.default_generator.manual_seed(row) and self[row][0] for row in rows]
+            for row in rows:
+                torch.default_generator.manual_seed(row)
+                alone.append(self[row][0])
         return torch.equal(self.batch(torch.tensor(rows), rows)[0], torch.stack(alone))
 
     def batch(self, rows: Tensor, seeds: list[int]) -> tuple[Tensor, ...]:

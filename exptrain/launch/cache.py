@@ -14,13 +14,13 @@ from torch.utils import _pytree as trees
 
 from exptrain.data.base import Batched
 from exptrain.data.batches import BatchReader
+from exptrain.data.pickling import ArrayPickler
 from exptrain.errors import ConfigError
 from exptrain.failure import ChildFailed, Failure
 from exptrain.launch.cores import granted_cores
 from exptrain.launch.memory import free_memory
 from exptrain.process import Channel, Child, isolated, isolated_timeout, with_messages
 from exptrain.training.job import Job
-from exptrain.training.loaders import ArrayPickler
 from exptrain.world.memory import shared_zeros
 
 _ROWS_AT_A_TIME, _ROWS_TO_LOOK_AT = 64, 3
@@ -46,7 +46,7 @@ class _Stacked:
     def keep(self, filled: list[Any]) -> bool:
         return all(filled)
 
-    def batch(self, places: Tensor) -> Any:
+    def batch(self, places: Tensor, rows: Tensor, epoch: int) -> Any:
         return trees.tree_unflatten([tensor.index_select(0, places) for tensor in self._tensors], self._structure)
 
 
@@ -64,9 +64,9 @@ class _Pickled:
         self._buffer = memoryview(b"".join(itertools.chain(*filled)))
         return True
 
-    def batch(self, places: Tensor) -> Any:
+    def batch(self, places: Tensor, rows: Tensor, epoch: int) -> Any:
         spans = (self._ends[place : place + 2] for place in places.tolist())
-        return self._reader.batch_of([pickle.loads(self._buffer[start:end]) for start, end in spans], places)
+        return self._reader.batch_of([pickle.loads(self._buffer[start:end]) for start, end in spans], rows, epoch)
 
 
 def would_help(job: Job) -> bool:
@@ -89,10 +89,12 @@ def _cache(reader: BatchReader, rows: Tensor) -> None:
             f"data.cache=true needs about {needed / 2**30:.1f} GB for the {reader.name} data, and "
             f"{free / 2**30:.1f} GB are free. Leave it out, and try loader.workers=1."
         )
-    caches = [_Stacked(reader, len(rows), trees.treespec_loads(structure), forms)] if structure else []
-    cache = next(cache for cache in (*caches, _Pickled(reader)) if cache.keep(_in_parallel(reader, rows, cache.fill)))
+    caches: list[_Stacked | _Pickled] = [_Pickled(reader)]
+    if structure:
+        caches.insert(0, _Stacked(reader, len(rows), trees.treespec_loads(structure), forms))
+    cache = next(cache for cache in caches if cache.keep(_in_parallel(reader, rows, cache.fill)))
     place_of_row = torch.zeros(int(rows.max()) + 1, dtype=torch.int64).index_put_((rows,), torch.arange(len(rows)))
-    reader.cached = lambda wanted: cache.batch(place_of_row.index_select(0, wanted))
+    reader.cached = lambda wanted, epoch: cache.batch(place_of_row.index_select(0, wanted), wanted, epoch)
 
 
 def _look(reader: BatchReader, rows: Tensor) -> tuple[str | None, list[Any], int]:

@@ -23,6 +23,7 @@ from exptrain.launch import auto, cache
 from exptrain.launch.crew import Crew
 from exptrain.process import Channel, isolated, isolated_timeout
 from exptrain.training.compiling import backend_for
+from exptrain.training.fine_tuning import start_from_saved
 from exptrain.training.fingerprint import differences, fingerprint, refuse_other_data
 from exptrain.training.job import Job, build_job
 from exptrain.training.progress import Progress
@@ -50,6 +51,8 @@ class Host:
         if self._saved:
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
                 job.model.load_state_dict(self._saved.pop("weights"))
+        elif config.settings.trainer.weights and self._hosts.leads:
+            job.notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = tried(job)
         self._fingerprint = (
             isolated(lambda: fingerprint(self._job, folder.path)) if config.settings.trainer.check_data else {}
@@ -139,7 +142,7 @@ class Host:
         task = data.task if job.settings.task.kind == "auto" else job.settings.task.kind
         return Prepared(
             samples={name: len(part) for name, part in data.parts()},
-            task=job.settings.task.step or task,
+            task=job.settings.task.step_name or task,
             split=job.split,
             parameters=sum(tensor.numel() for tensor in job.model.parameters()),
             workers=crew.world.size,

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from exptrain.cluster.hosts import Hosts
+from exptrain.config.settings import Spec
 from exptrain.flags import StopFlag
 from exptrain.folder import RunFolder
 from exptrain.launch.crew import Crew
@@ -15,7 +16,7 @@ from exptrain.training.worker import Worker
 _SECONDS, _LEAST_STEPS = 0.4, 3
 _WARM_UP_STEPS = 2  # The first makes kernels and pages, and the second the optimizer's state.
 _KEPT = 0.75  # The slowest steps are those that another process interrupted.
-_SYNCHRONOUS = {"_target_": "exptrain.strategies.synchronous.Synchronous"}
+_SYNCHRONOUS: Spec = {"_target_": "exptrain.strategies.synchronous.Synchronous"}
 
 
 class Timing(NamedTuple):

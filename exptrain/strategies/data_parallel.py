@@ -84,7 +84,9 @@ class _ReducedUpdate(ReplicatedUpdate):
         self._total_weight: float | None = None
 
     def join(self, worker: Worker, steps_per_epoch: int) -> Optimization:
-        if self._job.settings.loader.collate:  # Otherwise a share takes many passes, and `step` adds the last.
+        settings = self._job.settings
+        # Otherwise a share takes many passes, and `step` adds the last.
+        if settings.loader.collate and settings.trainer.accumulate == 1:
             worker.learner.before_backward = self._through_ddp
         return super().join(worker, steps_per_epoch)
 

@@ -63,15 +63,14 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
     import torch
 
     from exptrain.data.paths import existing
+    from exptrain.training.param_groups import general_options
 
     seen = set()
     for name, config in named:
         settings = config.settings
-        optimizer, scheduler = (
-            {k: v for k, v in spec.items() if v is not None} for spec in (settings.optimizer, settings.scheduler.spec)
-        )
+        scheduler = {key: value for key, value in settings.scheduler.spec.items() if value is not None}
         specs = {"data": settings.data, "model": settings.model, "strategy": settings.strategy.spec}
-        specs |= {"optimizer": optimizer, "scheduler": scheduler, "task.loss": settings.task.loss or {}}
+        specs |= {"optimizer": general_options(settings), "scheduler": scheduler, "task.loss": settings.task.loss or {}}
         try:
             for key, spec in specs.items():
                 if (key, str(spec)) in seen:

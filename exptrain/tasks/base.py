@@ -13,6 +13,8 @@ from exptrain.errors import ConfigError
 
 Tally = dict[str, Any]
 """Sums over some samples. Tallies add up key by key, so metrics are exact however the samples are shared out."""
+Witness = Callable[[Tensor, Tensor], None]
+"""Is shown the predictions and the targets of each batch that is measured."""
 
 
 def add_tallies(total: Tally, more: Tally) -> Tally:
@@ -31,6 +33,8 @@ class Task:
         keywords = getattr(self.criterion, "keywords", {})
         self.sums = getattr(self.criterion, "reduction", keywords.get("reduction")) == "sum"
         """Whether the loss is a sum over the samples, not a mean."""
+        self.further: dict[str, float] = {}
+        """Other means that came with the latest `loss`."""
 
     def move_to(self, device: torch.device) -> None:
         """Moves what the loss holds, such as class weights."""
@@ -47,8 +51,10 @@ class Task:
         prediction, target = self._predict(model, batch)
         return self._compare(prediction, target, count)
 
-    def measure(self, model: nn.Module, batch: Any, count: int) -> Tally:
+    def measure(self, model: nn.Module, batch: Any, count: int, witness: Witness | None = None) -> Tally:
         prediction, target = self._predict(model, batch)
+        if witness:
+            witness(*self.in_own_terms(prediction.cpu(), target.cpu()))
         loss, weight = self._compare(prediction, target, count)
         return {"loss": self.total(loss.item(), weight), "weight": weight, **self.tally(prediction, target)}
 
@@ -68,6 +74,10 @@ class Task:
 
     def weight(self, target: Tensor, count: int) -> float:
         return count
+
+    def in_own_terms(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """As the user's metrics expect them."""
+        return prediction, target
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         return {}

@@ -1,6 +1,5 @@
 """Builds the task that the settings and the data call for."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +31,7 @@ def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
     if chosen.step:
         if chosen.loss or probabilities:
             raise ConfigError("task.step computes the loss itself, so task.loss and task.outputs do not apply.")
-        return UserStep(data, targets.locate(chosen.step, "task.step"), probabilities=False, batched=batched)
+        return UserStep(data, targets.callable_of(chosen.step, "task.step"), probabilities=False, batched=batched)
     kind = data.task if chosen.kind == "auto" else chosen.kind
     if probabilities and kind in ("regression", "restoration"):
         raise ConfigError(f"task.outputs=probabilities does not apply to task={kind}.")
@@ -50,6 +49,5 @@ def _build_loss(spec: Spec, kind: str, dtype: torch.dtype) -> Callable[..., Any]
         if isinstance(spec.get(name), list) and spec["_target_"].startswith("torch."):
             with targets.blamed_on(f"task.loss.{name}"):
                 spec[name] = torch.tensor(spec[name], dtype=dtype)
-    bound = targets.bind(spec, "task.loss")
-    loss = targets.build(spec, "task.loss") if inspect.isclass(bound.func) else bound
+    loss = targets.callable_of(spec, "task.loss")
     return loss.to(dtype) if isinstance(loss, nn.Module) else loss

@@ -33,6 +33,12 @@ class Regression(Task):
     def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return matched(prediction, target, batched=self.batched)
 
+    def in_own_terms(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if not (scale := self.data.target_scale):
+            return prediction, target
+        mean, deviation = target.double().new_tensor([scale.mean, scale.deviation])
+        return prediction * deviation + mean, target * deviation + mean
+
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         # Unbatched samples may differ in length, so their values count as one column.
         columns = target.shape[-1] if target.ndim > 1 and (self.batched or self.data.target_scale) else 1

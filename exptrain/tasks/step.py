@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Tally, Task, ratio
+from exptrain.tasks.base import Tally, Task, Witness, ratio
+
+_FOR_OWN_METRICS = ("prediction", "target")
 
 
 class UserStep(Task):
@@ -17,19 +19,43 @@ class UserStep(Task):
 
     def loss(self, model: nn.Module, batch: Any, count: int) -> tuple[Tensor, float]:
         values = self._step(model, batch)
-        return values["loss"], float(values.get("weight", count))
+        loss, weight = values.pop("loss"), float(values.pop("weight", count))
+        self.further = {name: _as_float(value) for name, value in _means(values).items() if _is_number(value)}
+        return loss, weight
 
-    def measure(self, model: nn.Module, batch: Any, count: int) -> Tally:
-        values = dict(self._step(model, batch))
+    def measure(self, model: nn.Module, batch: Any, count: int, witness: Witness | None = None) -> Tally:
+        values = self._step(model, batch)
         weight = float(values.pop("weight", count))
-        return {name: self.total(float(value), weight) for name, value in values.items()} | {"weight": weight}
+        if witness:
+            if not all(isinstance(values.get(name), Tensor) for name in _FOR_OWN_METRICS):
+                raise ConfigError("For task.metrics, task.step must also return the tensors 'prediction' and 'target'.")
+            witness(*(values[name].detach().cpu() for name in _FOR_OWN_METRICS))
+        means = _means(values)
+        for name in (name for name, value in means.items() if not _is_number(value)):
+            raise ConfigError(f"task.step returned {name!r}, which is not one number. Return its mean, or drop it.")
+        return {name: self.total(_as_float(value), weight) for name, value in means.items()} | {"weight": weight}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         return {name: ratio(total, tally["weight"]) for name, total in tally.items() if name != "weight"}
 
-    def _step(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+    def _step(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         result = self.criterion(model, batch)
-        values = result if isinstance(result, Mapping) else {"loss": result}
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not isinstance(values.get("loss"), Tensor) or values["loss"].numel() != 1:
             raise ConfigError("task.step must return the mean loss as a tensor, or a dict that has it as 'loss'.")
         return values
+
+
+def _means(values: dict[str, Any]) -> dict[str, Any]:
+    is_pair = all(isinstance(values.get(name), Tensor) and values[name].ndim for name in _FOR_OWN_METRICS)
+    return {name: value for name, value in values.items() if not (is_pair and name in _FOR_OWN_METRICS)}
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return hasattr(value, "__float__") and getattr(value, "size", 1) == 1
+
+
+def _as_float(value: Any) -> float:
+    return float(value.item() if hasattr(value, "item") else value)

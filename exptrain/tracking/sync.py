@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError
-from exptrain.folder import SweepFolder, open_any
+from exptrain.folder import Folder, SweepFolder, open_any
 from exptrain.tracking.address import returning_uri
 from exptrain.tracking.store import import_mlflow
 
@@ -17,6 +17,11 @@ def sync(path: str, given_uri: str | None = None) -> str:
     """Delivers a run, or a sweep with its runs, and returns where it now is."""
     folder = open_any(path)
     uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri)
+    return f"run {delivered(folder, uri)} at {without_login(uri)} is up to date"
+
+
+def delivered(folder: Folder, uri: str) -> str:
+    """Returns the MLflow run's id."""
     import_mlflow()
     from exptrain.tracking.dispatch import Dispatch
 
@@ -29,7 +34,7 @@ def sync(path: str, given_uri: str | None = None) -> str:
             f"Could not deliver to {without_login(uri)}: {reason}. The folder keeps it all. "
             "If the store needs a login, set MLFLOW_TRACKING_URI or give --uri."
         )
-    return f"run {dispatch.run_ids[folder.path]} at {without_login(uri)} is up to date"
+    return dispatch.run_ids[folder.path]
 
 
 def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> None:

@@ -66,7 +66,7 @@ class Chain:
         with _WithoutGraph():
             while values and gradient is not None:
                 inputs, (weight, bias) = values.pop(), self._layers[len(values)]
-                if weight.grad is None:
+                if weight.grad is None or bias.grad is None:
                     weight.grad = torch.mm(gradient.T, inputs, out=self._places.get(weight))
                     bias.grad = torch.sum(gradient, 0, out=self._places.get(bias))
                 else:

@@ -1,6 +1,7 @@
 """Faster ways to the same 2-D convolutions on a CPU. They follow fixed rules, so a run repeats to the bit."""
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -67,8 +68,9 @@ def _is_plain(layer: nn.Conv2d) -> bool:
 
 
 def _convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding = cast(tuple[int, ...], layer.padding)
     (height, top, bottom, above, below), (width, left, right, before, after) = (
-        _reach(*sizes) for sizes in zip(images.shape[-2:], weight.shape[2:], layer.stride, layer.padding, strict=True)
+        _reach(*sizes) for sizes in zip(images.shape[-2:], weight.shape[2:], layer.stride, padding, strict=True)
     )
     if images.ndim != 4 or not 0 < max(height, 0) * width <= _MOST_PATCHES or top >= bottom or left >= right:
         return nn.Conv2d._conv_forward(layer, images, weight, bias)

@@ -1,7 +1,9 @@
 """Hands a worker its batches."""
 
+import functools
+import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ class Batch(NamedTuple):
     rows: Tensor
     content: Any
     """Collated, or a list of samples under `loader.collate=false`. None if there are no rows."""
+    counts: tuple[int, ...] = ()
+    """Under `trainer.accumulate` the content is a list of smaller batches, of so many samples each."""
 
 
 class Feed:
@@ -46,6 +50,28 @@ class Feed:
 
     def batches(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None = None) -> Iterator[Batch]:
         """A batch for each tensor of rows, in order. Loaders draw on `requests` ahead of the caller."""
+        settings = self._job.settings
+        read = functools.partial(self._batches, part, epoch, meter)
+        return (
+            self._in_pieces(requests, read)
+            if settings.trainer.accumulate > 1 and settings.loader.collate
+            else read(requests)
+        )
+
+    def _in_pieces(
+        self, requests: Iterable[Tensor], read: Callable[[Iterable[Tensor]], Iterator[Batch]]
+    ) -> Iterator[Batch]:
+        most, least = self._job.settings.trainer.accumulate, self._job.traits.least_share
+        cut, ahead = itertools.tee(rows.tensor_split(max(min(most, len(rows) // least), 1)) for rows in requests)
+        loaded = read(itertools.chain.from_iterable(ahead))
+        for pieces in cut:
+            batches = list(itertools.islice(loaded, len(pieces)))
+            whole = Batch(
+                batches[0].epoch, torch.cat(pieces), [batch.content for batch in batches], tuple(map(len, pieces))
+            )
+            yield whole if len(pieces) > 1 else batches[0]
+
+    def _batches(self, part: str, epoch: int, meter: Meter | None, requests: Iterable[Tensor]) -> Iterator[Batch]:
         loaded = self._loaders.read(part, epoch, requests) if self._loaders else self._read(part, epoch, requests)
         if (device := self._job.device).type != "cpu":
             loaded = ((rows, device.upload(content)) for rows, content in loaded)

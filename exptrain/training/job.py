@@ -21,7 +21,9 @@ from exptrain.process import isolated
 from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
+from exptrain.tasks.own_metrics import OwnMetrics
 from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
+from exptrain.training.fine_tuning import freeze
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Job:
     traits: Traits = Traits()
     notes: list[str] = field(default_factory=list)
     device: Device = field(default_factory=Device)
+    own_metrics: OwnMetrics = field(default_factory=lambda: OwnMetrics({}))
 
     def take_device(self, local_rank: int) -> None:
         """After the fork and before the optimizer is built: moves to this rank's GPU, if the run uses GPUs."""
@@ -83,7 +86,8 @@ class Job:
 
     @property
     def batch_bytes(self) -> int:
-        return self.traits.sample_bytes * min(self.settings.trainer.batch_size, len(self.data.train))
+        trainer = self.settings.trainer
+        return self.traits.sample_bytes * min(trainer.batch_size, len(self.data.train)) // trainer.accumulate
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         is_mixed = self.settings.trainer.precision == "bf16"
@@ -109,8 +113,10 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
     data = _read_data(settings, splitter, given, fitted)
+    collate, own = settings.loader.collate, settings.loader.collate_fn
+    collate_fn = targets.callable_of(own, "loader.collate_fn") if own else None
     readers = {
-        name: BatchReader(part.dataset, name, settings.seed, dtype, collate=settings.loader.collate)
+        name: BatchReader(part.dataset, name, settings.seed, dtype, collate=collate, collate_fn=collate_fn)
         for name, part in data.parts()
     }
     task = build_task(settings, data, dtype)
@@ -126,9 +132,9 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
             batch = readers["train"].read(data.train.rows[:2], epoch=-1)
             seeds.seed_everything(settings.seed)
             task.loss(model.eval(), batch if settings.loader.collate else batch[0], 2)
-    job = Job(
-        settings, data, splitter.kind, model, sizes, task, readers, notes=data.notes + splitter.notes, device=device
-    )
+    notes = data.notes + splitter.notes + ([freeze(model, settings.trainer)] if settings.trainer.freeze else [])
+    own_metrics = OwnMetrics(settings.task.metrics or {})
+    job = Job(settings, data, splitter.kind, model, sizes, task, readers, Traits(), notes, device, own_metrics)
     if not job.trainable():
         raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")
     return job

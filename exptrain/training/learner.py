@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from exptrain.flags import Pulse
 from exptrain.training.chain import Chain
 from exptrain.training.feed import Batch
 from exptrain.training.job import Job
-from exptrain.training.meter import Meter
+from exptrain.training.meter import Meter, summed
 
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 
@@ -36,7 +36,7 @@ class Learner:
         chain = None if self.before_backward else self.chain
         model: Any = chain or job.model
         added = 0.0
-        for content, count in pieces(job, batch, "train", step, stream):
+        for content, count in pieces(job, batch, "train", step, stream, seeded=not chain):
             with job.autocast():
                 loss, weight = task.loss(model, content, count)
             total = task.total(loss.item(), weight)
@@ -54,6 +54,8 @@ class Learner:
             meter.samples += count
             meter.loss += total
             meter.weight += weight
+            if task.further and weight:
+                meter.further = summed([meter.further, {n: (v * weight, weight) for n, v in task.further.items()}])
             added += weight
             self._pulse.beat()
         return added
@@ -77,15 +79,19 @@ def _constant(value: float, dtype: torch.dtype, shape: torch.Size) -> Tensor:
     return torch.full(shape, value, dtype=dtype)
 
 
-def pieces(job: Job, batch: Batch, *stream: int | str) -> Iterator[tuple[Any, int]]:
+def pieces(job: Job, batch: Batch, *stream: int | str, seeded: bool = True) -> Iterator[tuple[Any, int]]:
     """What the model takes at a time, and its number of samples. Random layers are seeded before each."""
-    seed = job.settings.seed
     if batch.content is None:
         return
-    if job.settings.loader.collate:
-        seeds.seed_everything(seeds.derive("layers", seed, *stream))
-        yield batch.content, batch.rows.numel()
-        return
-    for row, sample in zip(batch.rows.tolist(), batch.content, strict=True):
-        seeds.seed_everything(seeds.derive("layers", seed, stream[0], batch.epoch, row))
-        yield sample, 1
+    named: Iterable[tuple[Any, int, tuple[int | str, ...]]]
+    if batch.counts:
+        named = ((batch.content[number], count, (*stream, number)) for number, count in enumerate(batch.counts))
+    elif job.settings.loader.collate:
+        named = [(batch.content, batch.rows.numel(), stream)]
+    else:
+        samples = zip(batch.rows.tolist(), batch.content, strict=True)
+        named = ((sample, 1, (stream[0], batch.epoch, row)) for row, sample in samples)
+    for content, count, name in named:
+        if seeded:
+            seeds.seed_everything(seeds.derive("layers", job.settings.seed, *name))
+        yield content, count

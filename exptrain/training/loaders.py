@@ -13,6 +13,7 @@ from torch import Tensor
 
 from exptrain.config.settings import Loader
 from exptrain.data.batches import BatchReader
+from exptrain.data.pickling import ArrayPickler
 from exptrain.process import Channel, Child
 
 # Only the pages that a batch touches take up memory. What does not fit goes through the pipe.
@@ -57,18 +58,6 @@ class Loaders:
                 rows = torch.frombuffer(slot, dtype=torch.int64, count=count).clone()
                 content = self._readers[part].read(rows, epoch)
             channel.send(_pack(content, slot))
-
-
-class ArrayPickler(pickle.Pickler):
-    @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        cls(stream := io.BytesIO(), protocol=5).dump(value)
-        return stream.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        """Tensors travel as arrays, whose bytes pickle lets us place ourselves."""
-        is_plain = type(value) is Tensor and value.layout is torch.strided and not value.requires_grad
-        return (torch.from_numpy, (value.numpy(),)) if is_plain else NotImplemented
 
 
 def _pack(content: Any, slot: memoryview) -> tuple[bytes, list[int]]:

@@ -1,7 +1,18 @@
 """What one rank has trained on, and where its time went."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+Sums = dict[str, tuple[float, float]]
+"""By name, a total and the weight that it was taken over."""
+
+
+def summed(several: list[Sums]) -> Sums:
+    totals: Sums = {}
+    for name, (total, weight) in (item for sums in several for item in sums.items()):
+        before = totals.get(name, (0.0, 0.0))
+        totals[name] = before[0] + total, before[1] + weight
+    return totals
 
 
 @dataclass
@@ -14,16 +25,20 @@ class Meter:
     loss: float = 0.0
     """The sum since the losses were last logged."""
     weight: float = 0.0
+    further: Sums = field(default_factory=dict)
+    """Likewise, of the other values that `task.step` returned."""
 
     def take_over(self, saved: list[dict[str, Any]]) -> None:
         """Goes on from this rank's saved meter, which is first, and counts the samples of ranks that are gone."""
         if saved:
             self.load_s, self.wait_s, self.train_s = (saved[0][name] for name in ("load_s", "wait_s", "train_s"))
         self.samples, self.loss, self.weight = (sum(m[name] for m in saved) for name in ("samples", "loss", "weight"))
+        self.further = summed([meter.get("further", {}) for meter in saved])
 
     def forget_samples_since(self, earlier: "Meter") -> None:
         """For work that is thrown away. Its time still counts."""
         self.samples, self.loss, self.weight = earlier.samples, earlier.loss, earlier.weight
+        self.further = earlier.further
 
     def as_summary(self, rank: int) -> dict[str, float]:
         compute_s = max(self.train_s - self.load_s - self.wait_s, 0.0)

@@ -14,6 +14,7 @@ from torch import Tensor, optim
 from exptrain.config import targets
 from exptrain.training.device import CPU, moved
 from exptrain.training.job import Job
+from exptrain.training.param_groups import general_options, group_options, members
 from exptrain.training.schedule import SCHEDULED, Schedule
 
 # These treat every element alike, so a slice of a parameter can be stepped apart from the rest.
@@ -37,7 +38,7 @@ def is_element_wise(job: Job) -> bool:
 class Optimization:
     def __init__(self, job: Job, tensors: Mapping[str, Tensor], steps_per_epoch: int) -> None:
         self.tensors = dict(tensors)
-        self.optimizer = _build_optimizer(job, list(tensors.values()))
+        self.optimizer = _build_optimizer(job, tensors)
         self.schedule = Schedule(job, self.optimizer, steps_per_epoch)
         kind = type(self.optimizer)
         # Their wrappers serve torch.compile and the profiler, and import torch._dynamo, which takes over a second.
@@ -106,22 +107,27 @@ class Optimization:
             group.update(saved)
 
 
-def _build_optimizer(job: Job, tensors: list[Tensor]) -> optim.Optimizer:
-    spec = {name: value for name, value in job.settings.optimizer.items() if value is not None}
-    if isinstance(spec.get("betas"), list):
-        spec["betas"] = tuple(spec["betas"])
+def _build_optimizer(job: Job, named: Mapping[str, Tensor]) -> optim.Optimizer:
+    spec, own_options, tensors = general_options(job.settings), group_options(job.settings), list(named.values())
+    every = [spec, *own_options.values()]
+    # A rank that steps only a slice has the empty groups too, so that all ranks have the same.
+    groups = [
+        {"params": [tensor for name, tensor in named.items() if name in names], **options}
+        for names, options in zip(members(job.settings, job.trainable()), [{}, *own_options.values()], strict=True)
+    ]
     make = targets.bind(spec, "optimizer")
     can_fuse = (
         make.func in _FUSABLE
-        and not {"fused", "foreach", "dampening"} & spec.keys()
+        and not any({"fused", "foreach", "dampening"} & options.keys() for options in every)
         and (make.func is not optim.Adagrad or job.device.type == "cpu")  # Not every torch fuses it on a GPU.
         and not job.traits.sparse_gradients
         and not job.traits.changes_own_weights
         and all(tensor.is_floating_point() and _has_no_gaps(tensor) for tensor in tensors)
     )
     with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in spec.items())})"), _no_dynamo():
-        optimizer: optim.Optimizer = make(tensors, fused=True) if can_fuse else make(tensors)
-    if can_fuse and make.func is optim.SGD and (spec.get("momentum") or job.settings.scheduler.spec.get("_target_")):
+        optimizer: optim.Optimizer = make(groups if own_options else tensors, **({"fused": True} if can_fuse else {}))
+    may_have_momentum = any(options.get("momentum") for options in every) or job.settings.scheduler.spec.get("_target_")
+    if can_fuse and make.func is optim.SGD and may_have_momentum:
         # Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values.
         for tensor in tensors:
             optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from exptrain.config import targets
 from exptrain.errors import ConfigError
 from exptrain.training.job import Job
+from exptrain.training.param_groups import group_options
 
 SCHEDULED = ("lr", "momentum", "betas")
 Setting = list[dict[str, Any]]
@@ -20,12 +21,17 @@ class Schedule:
         self._optimizer = optimizer
         self._interval = job.settings.scheduler.interval
         self._steps_per_tick = {"step": 1, "epoch": steps_per_epoch}.get(self._interval)
-        self._ticks = 0
+        self._ticks, self._group_names = 0, list(group_options(job.settings))
         self._scheduler = self._build(job, steps_per_epoch) if job.settings.scheduler.spec.get("_target_") else None
 
     @property
     def lr(self) -> float:
         return float(self._optimizer.param_groups[0]["lr"])
+
+    def rates(self) -> dict[str, float]:
+        """As they are logged."""
+        named = zip(self._group_names, self._optimizer.param_groups[1:], strict=False)
+        return {"lr": self.lr} | {f"lr/{name}": float(group["lr"]) for name, group in named}
 
     def advance_to(self, step: int) -> None:
         """Sets the values for the step that follows `step` finished ones, however many workers took those."""
@@ -67,6 +73,9 @@ class Schedule:
             offered["mode"] = job.traits.mode
         if not {"momentum", "betas"} & self._optimizer.defaults.keys():
             offered["cycle_momentum"] = False
+        for name in ("max_lr", "base_lr") if self._group_names and self.lr else ():
+            if isinstance(spec.get(name), int | float):  # torch would give every group this one rate.
+                spec[name] = [spec[name] * group["lr"] / self.lr for group in self._optimizer.param_groups]
         for name in ("step_size", "T_max"):
             if not isinstance(spec.get(name, 1), int | float) or spec.get(name, 1) < 1:
                 raise ConfigError(f"scheduler.{name}={spec[name]}: should be at least 1.")

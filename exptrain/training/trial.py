@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import itertools
 import sys
@@ -16,10 +17,13 @@ from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError, suggest
 from exptrain.failure import ChildFailed
 from exptrain.process import isolated
+from exptrain.tasks.own_metrics import Evidence
 from exptrain.training import convolutions
 from exptrain.training.device import count_gpus
+from exptrain.training.fine_tuning import is_frozen
 from exptrain.training.job import Job, Traits
 from exptrain.training.optimization import Optimization
+from exptrain.training.param_groups import check_groups
 
 _SAMPLES = 3
 
@@ -89,7 +93,7 @@ def _check_device(job: Job) -> None:
 def _try_step(job: Job) -> Traits:
     weights = job.trainable()
     before = _signs_of(weights)
-    norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm)]
+    norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm) and not is_frozen(module)]
     values_per_sample: list[int] = []
     for norm in norms:
         norm.register_forward_pre_hook(lambda _, inputs: values_per_sample.append(inputs[0][0, 0].numel()))
@@ -108,6 +112,7 @@ def _try_step(job: Job) -> Traits:
         mode=_mode(job, _metric_names(job)),
     )
     steps = job.count_batches(len(job.data.train))
+    check_groups(job.settings)
     optimization = Optimization(dataclasses.replace(job, traits=traits), weights, steps)
     with blamed_on("A trial step of the optimizer"):
         optimization.step()
@@ -180,7 +185,11 @@ def _metric_names(job: Job) -> list[str]:
         if len(getattr(job.data, name)):
             batch, count = _first_batch(job, name)
             with blamed_on(f"A trial of the model on the {name} data"), torch.no_grad(), job.autocast():
-                names = list(job.task.metrics(job.task.measure(job.model, batch, count)))
+                witness = functools.partial(job.own_metrics.note, evidence := Evidence(), 0)
+                tally = job.task.measure(job.model, batch, count, witness if job.own_metrics else None)
+                # So few samples may lack a class, which is no mistake of the user's.
+                own = job.own_metrics.values([evidence], excused=(ValueError, ZeroDivisionError))
+                names = list(job.task.metrics(tally) | own)
     return names
 
 
@@ -192,7 +201,8 @@ def _mode(job: Job, names: list[str]) -> str:
             f"trainer.monitor={trainer.monitor} is not one of this task's validation metrics. "
             f"{suggest(trainer.monitor, known)}"
         )
-    mode = trainer.mode or job.task.modes.get(trainer.monitor.removeprefix("val/"))
+    name = trainer.monitor.removeprefix("val/")
+    mode = trainer.mode or job.own_metrics.mode_of(name) or job.task.modes.get(name)
     if mode is None:
         raise ConfigError(f"Say whether {trainer.monitor} should be low or high, with trainer.mode=min or max.")
     return mode

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     items = [] if value is None else value if isinstance(value, list) else [value]
     return [str(item) if isinstance(item, bool) else item for item in items]
 
 
-Names = Annotated[list[str] | None, BeforeValidator(_as_list)]
+Names = Annotated[list[str] | None, BeforeValidator(as_list)]
 Separator = Annotated[str, Field(pattern=r'^([^"\r\n]|tab|space|\\t)$')] | None
 Decimal = Literal["point", "comma"] | None
 DateOrder = Literal["dmy", "mdy", "ymd"] | None

@@ -1,0 +1,49 @@
+"""The code that an exported model carries along, and the packages that it needs."""
+
+import re
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from exptrain.config.groups import PACKAGED
+from exptrain.failure import is_users_file
+
+_NOT_COPIED = shutil.ignore_patterns("__pycache__", ".*", "starter")
+_IMPORT = re.compile(r"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
+
+
+def users_modules() -> dict[str, Path]:
+    """Those that this process has imported, and that no package manager installed."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {
+        name: path
+        for name, file in files.items()
+        if isinstance(file, str) and is_users_file(file) and not name.startswith(("__", "exptrain."))
+        if (path := Path(file)).is_absolute() and path.is_file()
+        if not {"site-packages", "dist-packages"} & set(path.parts) and name not in ("sitecustomize", "usercustomize")
+    }
+
+
+def copy_code(modules: dict[str, Path], target: Path) -> None:
+    """exptrain goes along too: no package index has it, and one might have a stranger's of that name."""
+    shutil.copytree(Path(__file__).parents[1], target / "exptrain", ignore=_NOT_COPIED)
+    shutil.copytree(PACKAGED, target / "exptrain/conf", ignore=_NOT_COPIED, dirs_exist_ok=True)
+    for name, file in modules.items():
+        is_package = file.stem == "__init__"
+        place = target.joinpath(*name.split(".")[: None if is_package else -1])
+        # A package may import the rest of itself later.
+        for source in file.parent.rglob("*.py") if is_package else [file]:
+            copy = place / source.relative_to(file.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+
+
+def requirements(modules: dict[str, Path]) -> list[str]:
+    """exptrain's own and those that the user's modules import, at the versions that are installed."""
+    ours = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("exptrain") or [] if "extra ==" not in line]
+    imported = {name for file in modules.values() for name in _IMPORT.findall(file.read_text(errors="replace"))}
+    owners = metadata.packages_distributions()
+    theirs = [owner for name in imported - {"exptrain", *modules} for owner in owners.get(name, [])]
+    names = sorted({name.lower().replace("_", "-") for name in (*ours, *theirs)})
+    return [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]

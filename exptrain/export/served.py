@@ -1,0 +1,38 @@
+"""What `mlflow.pyfunc.load_model` loads. Exported models name this module, so it stays where it is."""
+
+import importlib
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from exptrain.errors import ConfigError
+from exptrain.export.forms import form_for
+from exptrain.saved import SavedRun
+from exptrain.tracking.models import bad_request
+
+
+class Served:
+    def __init__(self, folder: str | Path, refusal: Callable[[str], Exception] = ConfigError) -> None:
+        self._refusal = refusal
+        self._run = run = SavedRun(folder)
+        self.form, self._lock = form_for(run), threading.Lock()
+        run.settings = run.settings.model_copy(update={"data": run.settings.data | self.form.reading()})
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        with self._lock, tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
+            source, output = Path(scratch, self.form.source_name), Path(scratch, self.form.output_name)
+            try:
+                self.form.write(model_input, source)
+                self._run.predict(str(source), output)
+            except ConfigError as error:
+                raise self._refusal(str(error).replace(str(source), "the input")) from error.__cause__
+            return self.form.read(output)
+
+
+def _load_pyfunc(folder: str) -> Served:
+    # Now, while the model's own code is first on the path. Later the working directory would be.
+    for name in SavedRun(folder).folder.summary()["modules"]:
+        importlib.import_module(name)
+    return Served(folder, bad_request)

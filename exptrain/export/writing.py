@@ -1,0 +1,81 @@
+"""`exptrain export`: a folder that MLflow can load and serve, with nothing of the run's around."""
+
+import contextlib
+import copy
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from exptrain.config.resolved import flatten
+from exptrain.errors import ConfigError
+from exptrain.export import code
+from exptrain.export.served import Served
+from exptrain.folder import FORMAT, RunFolder
+from exptrain.process import isolated
+from exptrain.saved import SavedRun
+from exptrain.tracking import models
+
+_LOADER = "exptrain.export.served"
+_ONLY_FOR_TRAINING = ("train", "val", "test", "path", "val_path", "test_path", "augment")
+
+
+def export(path: str | Path, output: Path | None = None, further_code: Sequence[Path] = ()) -> Path:
+    run = SavedRun(path)
+    output = (output or run.folder.path / "model").absolute()
+    if run.settings.choices["model"] == "python":
+        raise ConfigError("This run got its model from Python, so nothing can build it again. Use model=custom.")
+    is_ours = (output / "MLmodel").is_file() and _LOADER in (output / "MLmodel").read_text()
+    if output.exists() and not is_ours and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"{output} is in use. Choose another --output.")
+    for missing in (extra for extra in further_code if not extra.exists()):
+        raise ConfigError(f"--code: there is no {missing}.")
+    if not output.parent.is_dir():
+        raise ConfigError(f"--output {output}: there is no folder {output.parent}.")
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as name:
+        scratch = Path(name)
+        essence = _essence(run, scratch / "run")
+        modules, fields, answer = isolated(lambda: _try_out(essence, run.folder.home()))
+        essence.write("summary.json", essence.summary() | {"modules": _named_in(essence.config(), modules)})
+        code.copy_code(modules, scratch / "code")
+        carried = [*(scratch / "code").iterdir(), *further_code]
+        models.save(scratch / "model", _LOADER, essence.path, carried, code.requirements(modules), fields, answer)
+        if output.exists():
+            output.rename(scratch / "before")
+        (scratch / "model").rename(output)
+    return output
+
+
+def _essence(run: SavedRun, path: Path) -> RunFolder:
+    """A run's folder with only what predicting needs, and no path or address of this machine."""
+    folder, config = RunFolder.create(path, renumber=False), copy.deepcopy(run.folder.config())
+    config["data"] = {key: value for key, value in config["data"].items() if key not in _ONLY_FOR_TRAINING}
+    config["task"] |= {"loss": None, "step": None, "metrics": None}
+    config["tracking"] |= {"uri": None, "experiment": "exptrain", "run_name": None}
+    config["trainer"] |= {"weights": None, "skip_weights": None}
+    # best.pt replaces the pretrained weights, but for these two they also switch on a scaling of the input.
+    if config["choices"]["model"] == "torchvision" and config["model"]["name"] not in ("googlenet", "inception_v3"):
+        config["model"]["weights"] = None
+    folder.write_config(config)
+    summary = {"format": FORMAT, "status": "finished", "directory": ".", "precision": run.settings.trainer.precision}
+    folder.write("summary.json", summary)
+    for name in ("best.pt", "preprocessing.json"):
+        shutil.copyfile(run.folder.path / name, path / name)
+    return folder
+
+
+def _try_out(essence: RunFolder, home: Path) -> tuple[dict[str, Path], Any, Any]:
+    """Returns the modules that answering takes, what a request holds, and an answer."""
+    with contextlib.chdir(home):
+        served, answer = Served(essence.path), None
+        SavedRun(essence.path).best_model()
+        if (example := served.form.example()) is not None:
+            answer = served.predict(example)
+    return code.users_modules(), served.form.fields(), answer
+
+
+def _named_in(config: dict[str, Any], modules: dict[str, Path]) -> list[str]:
+    named = str(list(flatten({section: config[section] for section in ("model", "data")})))
+    return [name for name in modules if f"'{name}." in named]

@@ -1,0 +1,168 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from exptrain import cli
+from exptrain.process import isolated
+from tests import mine
+from tests.harness import Command, own, train, wait_until
+from tests.tracking.servers import free_port
+
+RANDOM = np.random.default_rng(0)
+ROWS = pd.DataFrame(
+    {
+        "id": range(90),
+        "day": pd.date_range("2026-01-01", periods=90).strftime("%d.%m.%Y"),
+        "weight (kg)": RANDOM.normal(5, 1, 90).round(3),
+        "legs": RANDOM.integers(2, 9, 90),
+        "colour": RANDOM.choice(["red", "green", None], 90),
+        "kind": RANDOM.choice(["cat", "dog", "owl"], 90),
+    }
+)
+ROWS.loc[1, "weight (kg)"] = np.nan
+TABLE = "data.path=rows.csv", "trainer.epochs=1"
+
+
+def finish(*words):
+    command = Command(*words)
+    assert command.wait() == 0, command.output
+    return command.output
+
+
+def answer(model, request, store=None):
+    """In a process of its own, since loading a model changes the path."""
+
+    def ask():
+        import mlflow
+
+        mlflow.set_tracking_uri(store)
+        return mlflow.pyfunc.load_model(str(model)).predict(request)
+
+    return isolated(ask)
+
+
+def predicted(run, source):
+    finish("predict", run.dir, source, "--output", "answers.parquet")
+    return pd.read_parquet("answers.parquet")
+
+
+def assert_same(ours, theirs):
+    assert len(ours) == len(theirs) > 0
+    for name in theirs:
+        is_float = theirs[name].dtype.kind == "f"
+        assert list(ours[name]) == (pytest.approx(list(theirs[name]), abs=1e-6) if is_float else list(theirs[name]))
+
+
+@pytest.mark.timeout(300)
+def test_a_model_with_the_users_code_answers_over_http_when_all_else_is_gone():
+    Path("project/parts").mkdir(parents=True)
+    os.chdir("project")
+    ROWS.to_csv("rows.csv", sep=";", decimal=",", index=False)
+    Path("parts/__init__.py").touch()
+    Path("parts/late.py").write_text("GAIN = 2\n")
+    Path("net.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n"
+        "    def __init__(self, input_shape): super().__init__(*input_shape, 3)\n"
+        "    def forward(self, x):\n        from parts.late import GAIN\n        return GAIN * super().forward(x)\n"
+    )
+    model = "model=custom", "model._target_=net.Net", "model.input_shape=from_data"
+    run = train("data=table", *TABLE, "data.targets=kind", *model)
+    written = predicted(run, "rows.csv").drop(columns=["row", "part"])
+    finish("export", run.dir, "--output", "../model")
+    as_text = pd.read_csv("rows.csv", sep=";", dtype=str)
+    os.chdir("..")
+    shutil.rmtree("project")
+    Path("net.py").write_text("raise ImportError('This is another module of that name.')")
+
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-P", "-m", "mlflow", "models", "serve", "-m", "model", "--env-manager=local"]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    server = subprocess.Popen([*command, f"--port={port}"], env=environment, start_new_session=True)
+
+    def post(rows):
+        body = f'{{"dataframe_records": {rows.to_json(orient="records")}}}'.encode()
+        request = urllib.request.Request(f"{address}/invocations", body, {"Content-Type": "application/json"})
+        return pd.DataFrame(json.load(urllib.request.urlopen(request))["predictions"])
+
+    def is_up():
+        assert server.poll() is None
+        try:
+            return urllib.request.urlopen(f"{address}/ping")
+        except OSError:
+            return None
+
+    try:
+        wait_until(is_up, 200)
+        assert_same(post(ROWS), written)
+        assert_same(post(as_text), written)
+        assert_same(post(ROWS[1:2]), written[1:2])
+        with pytest.raises(urllib.error.HTTPError) as refused:
+            post(ROWS.assign(legs="many"))
+        assert "row 1, column legs: 'many' is not a number" in json.load(refused.value)["message"]
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_each_registered_version_keeps_its_own_weights():
+    run, points = train(*own(), "tracking.enabled=true", "trainer.epochs=1"), mine.Points().x
+    expected = []
+    for version in (1, 2):
+        assert f"models:/points/{version}" in finish("export", run.dir, "--register", "points")
+        (model := mine.Net().double()).load_state_dict(run.weights("best.pt"))
+        expected.append(model(points).softmax(1).detach())
+        finish("resume", run.dir, "trainer.epochs=3")
+    assert not torch.allclose(*expected)
+    for version, chances in enumerate(expected, 1):
+        given = answer(f"models:/points/{version}", points.numpy(), run.summary["mlflow"]["tracking_uri"])
+        np.testing.assert_allclose(given["probabilities"], chances, atol=1e-12)
+        assert given["prediction"].tolist() == chances.argmax(1).tolist()
+
+
+def test_a_forecast():
+    ROWS[["day", "legs"]].to_csv("rows.csv", index=False)
+    run = train("data=timeseries", *TABLE, "data.time=day", "data.window=4", "data.horizon=2")
+    finish("export", run.dir)
+    assert_same(answer(run.dir / "model", pd.read_csv("rows.csv")), predicted(run, "rows.csv").drop(columns="part"))
+
+
+def test_images():
+    Path("photos").mkdir()
+    for number in range(3):
+        Image.fromarray(RANDOM.integers(0, 256, (20, 20), np.uint8)).save(f"photos/{number}.jpg")
+    run, images = train("trainer.epochs=1"), [file.read_bytes() for file in sorted(Path("photos").iterdir())]
+    finish("export", run.dir)
+    assert_same(
+        answer(run.dir / "model", pd.DataFrame({"image": images})), predicted(run, "photos").drop(columns="file")
+    )
+
+
+def test_trees():
+    trees = [f"({n % 2} (0 a{n % 3}) (1 b))" for n in range(20)]
+    Path("trees.txt").write_text("\n".join(trees))
+    run = train("data=trees", "data.path=trees.txt", "model=tree_lstm", "trainer.epochs=1")
+    finish("export", run.dir)
+    assert_same(
+        answer(run.dir / "model", pd.DataFrame({"tree": trees})), predicted(run, "trees.txt").drop(columns="line")
+    )
+
+
+def test_what_cannot_be_exported_is_refused_and_nothing_is_overwritten(capsys):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").touch()
+    assert cli.main(["export", str(train(*own()).dir), "--output", "mine"]) == 2
+    assert "is in use" in capsys.readouterr().err
+    assert cli.main(["export", str(train("trainer.epochs=1", model=mine.Net(), data=mine.Points()).dir)]) == 2
+    assert "model=custom" in capsys.readouterr().err
