@@ -43,9 +43,9 @@ class Traits:
     sample_bytes: int = 0
     """What one sample's activations take until the backward pass."""
     optimizer_bytes: int = 0
-    channels_last: bool = False
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
+    channels_last: bool = False
 
     @property
     def can_share_weights(self) -> bool:

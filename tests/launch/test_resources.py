@@ -25,10 +25,10 @@ class Large(Dataset):
     """400 MB, half of it a tensor and half an array."""
 
     def __init__(self):
-        self.tensor, self.array = torch.ones(12_500, 4000), np.ones((12_500, 4000), np.float32)
+        self.tensor, self.array = torch.ones(2500, 20_000), np.ones((2500, 20_000), np.float32)
 
     def __len__(self):
-        return 12_500
+        return 2500
 
     def __getitem__(self, row):
         return (self.tensor[row] + self.array[row].mean()).view(-1, 1000).mean() * torch.ones(6), row % 3
@@ -39,9 +39,11 @@ def memory_mb(strategy, workers):
     words += ["trainer.batch_size=100", "trainer.epochs=1000", "tracking.enabled=false"]
     command = Command(*words, *strategy, f"strategy.workers={workers}", f"hydra.run.dir=run{workers}")
     wait_until(lambda: Run(f"run{workers}").summary["epochs"], 120)
+    os.killpg(command.pid, signal.SIGSTOP)  # Or twenty busy workers would leave this process no time to look.
     # Private memory, and what is shared: this process, from which they are forked, holds its own share of that.
     total = sum(process.memory_full_info().pss for process in command.living()) / 2**20
     os.kill(command.pid, signal.SIGTERM)
+    os.killpg(command.pid, signal.SIGCONT)
     assert command.wait() == 143
     return total, command.output
 
