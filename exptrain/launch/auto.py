@@ -22,6 +22,7 @@ from exptrain.training.trial import draws_random_numbers
 _LOADING_WORTH_A_CORE = 0.2
 _CLOSE = 0.7  # A layout with this share of the best one's speed may only have been unlucky.
 _FURTHER_TIMINGS, _ENOUGH_SECONDS = 6, 8
+_SURE_TIMINGS = 2  # The first timings may share the cores with MLflow's start-up, so they rule nothing out.
 _WORTH_THE_ROUNDING = 1.1
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
@@ -60,8 +61,9 @@ def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any
         best = time_them(candidates(job, cores, 1))
     if best.channels_last:
         best = time_them([dataclasses.replace(best, channels_last=False)])
-    for _ in range(_FURTHER_TIMINGS):
-        close = [one for one in timings if timings[one].samples_per_s > _CLOSE * timings[best].samples_per_s]
+    for again in range(_FURTHER_TIMINGS):
+        least = _CLOSE * timings[best].samples_per_s if again >= _SURE_TIMINGS else 0
+        close = [one for one in timings if timings[one].samples_per_s > least]
         if len(close) > 1 and time.monotonic() - began < _ENOUGH_SECONDS:
             best = time_them(sorted(close, key=timings.__getitem__)[-3:])
     ranked = sorted(timings, key=timings.__getitem__, reverse=True)
