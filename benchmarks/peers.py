@@ -4,6 +4,7 @@ python -m benchmarks.peers ddp mlp 60000 stock
 """
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -27,6 +28,7 @@ BATCH_SIZE, WORKERS = 128, 2
 SHARE = BATCH_SIZE // WORKERS
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _MOST_SAMPLES = 60_000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,17 @@ def one_process(work: Work) -> float:
     return fit(work, work.model(), DataLoader(work.data(), BATCH_SIZE, shuffle=True).__iter__)
 
 
-def expert(work: Work) -> float:
+def tuned(work: Work) -> float:
+    """The expert, who also knows of channels-last, denormals and glibc's allocator."""
+    torch.set_flush_denormal(True)
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+    return expert(work, torch.channels_last)
+
+
+def expert(work: Work, memory_format: torch.memory_format = torch.contiguous_format) -> float:
     """One process on all cores, with no DataLoader and a fused optimizer."""
-    tensors, model = work.data().tensors, work.model()
+    tensors, model = work.data().tensors, work.model().to(memory_format=memory_format)
 
     def epoch() -> Iterator[list[Tensor]]:
         for rows in torch.randperm(len(tensors[0])).split(BATCH_SIZE):
@@ -205,7 +215,7 @@ def _enter(rank: int, rates: Tensor, rank_main: Callable[..., float], *arguments
     arguments[-1].wait()  # Leaving would cut the other rank's connection.
 
 
-PEERS = {peer.__name__: peer for peer in (one_process, expert, ddp, accelerate, hogwild, no_overhead, lightning)}
+PEERS = {peer.__name__: peer for peer in (one_process, expert, tuned, ddp, accelerate, hogwild, no_overhead, lightning)}
 
 
 def run_quietly(name: str, work: Work, scratch: Path) -> float:

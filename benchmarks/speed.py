@@ -33,7 +33,7 @@ STEPS = f"trainer.batch_size={BATCH_SIZE}", "trainer.log_every_steps=20"
 # MLflow starts up beside exptrain's first steps. No contender's start-up is counted here: see commands.py.
 WARM_UP_SECONDS = 2
 IMPORTS = ["benchmarks.peers", "torch._dynamo", "torchvision", "lightning.pytorch", "accelerate", "mlflow"]
-AUTO, DDP, NO_OVERHEAD = "exptrain auto", "exptrain ddp_cpu", "no-overhead"
+AUTO, DDP, NO_OVERHEAD, TUNED = "exptrain auto", "exptrain ddp_cpu", "no-overhead", "expert, tuned"
 
 Contender = Callable[[Path], float]
 """Trains once in a scratch folder, and returns its samples a second."""
@@ -110,11 +110,14 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
         usual = [*words, *own_model(model), "data=fashion_mnist", f"split.train={samples}"]
     ours = {DDP: exptrain(*usual, "strategy=ddp_cpu"), AUTO: exptrain(*usual, "strategy=auto")}
     ours["exptrain single"] = exptrain(*usual, "strategy=single")
+    beyond = {TUNED: peer("tuned", name, steps)}
     if name == "mlp":
         stock = *words, *own(model, "Stock", samples), "strategy=ddp_cpu", "data.cache=true"
         ours["exptrain ddp_cpu, stock with data.cache"] = exptrain(*stock)
+        ours["exptrain ddp_cpu, as a class"] = exptrain(*usual, *own_model("Perceptron"), "strategy=ddp_cpu")
+        beyond["Lightning DDP with MLflow, preloaded"] = peer("lightning", name, 300)
     slow_steps = min(steps, 100)
-    return ours | {
+    theirs = {
         "expert": peer("expert", name, steps),
         "one process, preloaded": peer("one_process", name, steps),
         NO_OVERHEAD: peer("no_overhead", name, steps),
@@ -124,6 +127,7 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
         "DDP, stock": peer("ddp", name, slow_steps, "stock"),
         "Lightning DDP with MLflow, stock": peer("lightning", name, slow_steps, "stock"),
     }
+    return ours | theirs | beyond
 
 
 def hogwild() -> dict[str, Contender]:
@@ -182,7 +186,7 @@ def sweep() -> dict[str, Contender]:
     }
 
 
-# exptrain runs long enough for its figure to include checkpoints and deliveries to MLflow.
+# exptrain's figures include deliveries to MLflow and, with several epochs, saving the model between them.
 SUITES = {
     "mlp": against_peers("mlp", 60_000, epochs=6, log_every=50),
     "cnn": against_peers("cnn", 9_600, epochs=2, log_every=10),
@@ -225,9 +229,11 @@ def table_of(title: str, rates: dict[str, list[float]]) -> Table:
 
 
 def lead_of_auto(title: str, rates: dict[str, list[float]]) -> list[float]:
-    """Prints it, and returns that over the fastest peer, if both ran. No-overhead trains no one model, so is none."""
+    """Prints it, and returns that over the fastest peer, if both ran. The two yardsticks are no peers."""
     medians = {name: statistics.median(values) for name, values in rates.items()}
-    theirs = [rate for name, rate in medians.items() if not name.startswith("exptrain") and name != NO_OVERHEAD]
+    theirs = [
+        rate for name, rate in medians.items() if not name.startswith("exptrain") and name not in (NO_OVERHEAD, TUNED)
+    ]
     by_hand = [medians[name] for name in (DDP, "exptrain single") if name in medians]
     if AUTO not in medians or not theirs or not by_hand:
         return []

@@ -9,6 +9,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 
+def reads_several(dataset: Any) -> bool:
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def samples_of(dataset: Any, rows: list[int]) -> list[Any]:
+    """As a DataLoader fetches them."""
+    return dataset.__getitems__(rows) if reads_several(dataset) else [dataset[row] for row in rows]  # type: ignore[no-any-return]
+
+
 class Batched(Dataset[Any]):
     """A data set that makes a whole batch in one go, and draws no random numbers."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from exptrain import seeds
-from exptrain.data.base import Batched, Seeded
+from exptrain.data.base import Batched, Seeded, reads_several, samples_of
 from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError
 
@@ -76,14 +76,14 @@ class BatchReader:
         return seeds.derive("sample", self.seed, self.name, epoch, row, stream)
 
     def _fetch(self, rows: list[int], epoch: int) -> list[Any]:
-        if not self.drawn_from and callable(getattr(self.dataset, "__getitems__", None)):
+        if not self.drawn_from and reads_several(self.dataset):
             return self.dataset.__getitems__(rows)  # type: ignore[no-any-return]
         samples = []
         for row in rows:
             for name in self.drawn_from:
                 self._streams[name].seed(self._seed(epoch, row, name))
             try:
-                samples.append(self.dataset[row])
+                samples.append(samples_of(self.dataset, [row])[0])
             except Exception as error:
                 error.add_note(f"reading row {row} of the {self.name} data")
                 raise

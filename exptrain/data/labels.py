@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
-from exptrain.data.base import Batched, Tensors
+from exptrain.data.base import Batched, Tensors, samples_of
 from exptrain.errors import ConfigError
 from exptrain.process import isolated
 
@@ -64,7 +64,7 @@ class Relabelled(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> tuple[Any, int]:
-        value, target = self.dataset[row]
+        [(value, target)] = samples_of(self.dataset, [row])
         return value, self.place(as_label(target), row)
 
     def place(self, label: Any, row: int) -> int:

@@ -48,7 +48,8 @@ def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any
 
     def time_them(layouts: list[Layout]) -> Layout:
         for layout in layouts:
-            if not timings or not stop.signal:
+            # A model that hangs would otherwise take trainer.timeout in each layout.
+            if not timings or not (stop.signal or time.monotonic() - began > job.settings.trainer.timeout):
                 history[layout].append(_timed(job, stop, layout))
                 # Other processes only ever slow a timing down, but the very best may be a quiet moment's luck.
                 better = sorted(history[layout])[len(history[layout]) // 2 :]
@@ -78,15 +79,20 @@ def candidates(job: Job, cores: int, loaders: int) -> list[Layout]:
     return [Layout(n, threads or max(cores // n - loaders, 1), loaders, job.traits.channels_last) for n in counts]
 
 
-def what_depends_on_workers(job: Job) -> str | None:
+def what_depends_on_layout(job: Job, chosen: Layout) -> str | None:
     """A note, if the choice changes more than rounding."""
+    task, shares_batches = job.settings.task, job.settings.loader.collate
     reasons = ["BatchNorm"] * (job.traits.least_share > 1)
-    reasons += ["random layers"] * (job.settings.loader.collate and draws_random_numbers(job))
+    reasons += ["random layers"] * (shares_batches and draws_random_numbers(job))
+    is_own_loss = task.step or not str((task.loss or {}).get("_target_", "torch.")).startswith("torch.")
+    reasons += ["a loss of your own, if it couples samples"] * bool(shares_batches and is_own_loss)
     if not reasons:
         return None
+    words = f"strategy=ddp_cpu strategy.workers={chosen.workers} strategy.threads={chosen.threads}"
+    words += " trainer.channels_last=false" * (job.traits.channels_last and not chosen.channels_last)
     return (
-        f"With {' and '.join(reasons)}, the numbers depend on the number of workers, which was chosen by the clock. "
-        "To repeat this run, name its layout: strategy=ddp_cpu with strategy.workers and strategy.threads."
+        f"With {' and '.join(reasons)}, the numbers depend on the number of workers and on the memory format, which "
+        f"were chosen by the clock. To repeat this run, name them: {words}"
     )
 
 

@@ -23,7 +23,7 @@ from exptrain.process import Channel, Child, isolated, isolated_timeout, with_me
 from exptrain.training.job import Job
 from exptrain.world.memory import shared_zeros
 
-_ROWS_AT_A_TIME, _ROWS_TO_LOOK_AT = 64, 3
+_ROWS_AT_A_TIME, _ROWS_TO_LOOK_AT = 64, 64
 
 
 class _Stacked:

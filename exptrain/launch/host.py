@@ -110,7 +110,7 @@ class Host:
             layout, timings = auto.fastest_layout(job, self._stop)
             self._chosen["probe_s"] = round(time.monotonic() - began, 2)
             self._chosen |= {"told": told, "layout": dataclasses.asdict(layout), "timings": timings}
-            if len({timing["workers"] for timing in timings}) > 1 and (note := auto.what_depends_on_workers(job)):
+            if len(timings) > 1 and (note := auto.what_depends_on_layout(job, layout)):
                 job.notes.append(note)
         return auto.Layout(**self._chosen["layout"]).applied_to(job)
 

@@ -23,4 +23,5 @@ def backend_for(job: Job) -> str | None:
     if backend == "inductor" and not shutil.which(os.environ.get("CXX", "g++")):
         job.notes.append("trainer.compile needs a C++ compiler, as g++ or in CXX. The model runs as it is.")
         return None
+    job.notes.append("The first step compiles the model, which may take minutes and counts as training.")
     return backend

@@ -1,6 +1,7 @@
 """Faster ways to the same 2-D convolutions on a CPU. They follow fixed rules, so a run repeats to the bit."""
 
 import functools
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -49,17 +50,22 @@ def _pooling_first(steps: nn.Sequential, input: Tensor) -> Tensor:
     return input
 
 
-def _reordered(sequence: nn.Sequential) -> list[nn.Module]:
+def _reordered(sequence: nn.Sequential) -> list[Callable[[Tensor], Tensor]]:
     """Anew for each call, since the model may add a hook or a layer at any time."""
-    steps = list(sequence)
-    for index in range(2, len(steps)):
-        source, relu, pooling = three = steps[index - 2 : index + 1]
-        is_usual = (
-            type(pooling) is nn.MaxPool2d and type(relu) is nn.ReLU and type(source) in (nn.Conv2d, nn.BatchNorm2d)
-        )
-        if is_usual and not pooling.return_indices and not any(map(is_watched, three)):
-            steps[index - 1 : index + 1] = pooling, relu
+    layers = list(sequence)
+    steps: list[Callable[[Tensor], Tensor]] = list(layers)
+    for index in range(2, len(layers)):
+        source, relu, pooling = three = layers[index - 2 : index + 1]
+        follows_convolution = type(relu) is nn.ReLU and type(source) in (nn.Conv2d, nn.BatchNorm2d)
+        is_plain_pooling = type(pooling) is nn.MaxPool2d and not pooling.return_indices
+        if follows_convolution and is_plain_pooling and not any(map(is_watched, three)):
+            steps[index - 1 : index + 1] = pooling, _rectified
     return steps
+
+
+def _rectified(pooled: Tensor) -> Tensor:
+    """Unlike ReLU it keeps its input for the backward pass, so the model may change its output in place."""
+    return functional.threshold(pooled, 0, 0)
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -1,6 +1,5 @@
 """Forward and backward: the one place where a batch becomes gradients."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -70,13 +69,8 @@ def _backward(loss: Tensor, scale: float) -> None:
     if type(loss) is not Tensor or not loss.is_cpu:
         (loss * scale).backward()  # type: ignore[no-untyped-call]
         return
-    gradient = _constant(scale, loss.dtype, loss.shape)
+    gradient = torch.full_like(loss, scale)
     _ENGINE.run_backward((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
-
-
-@functools.lru_cache(16)
-def _constant(value: float, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    return torch.full(shape, value, dtype=dtype)
 
 
 def pieces(job: Job, batch: Batch, *stream: int | str, seeded: bool = True) -> Iterator[tuple[Any, int]]:

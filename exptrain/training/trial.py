@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from exptrain import seeds
 from exptrain.config.targets import blamed_on
 from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError, suggest
@@ -26,6 +27,8 @@ from exptrain.training.optimization import Optimization
 from exptrain.training.param_groups import check_groups
 
 _SAMPLES = 3
+_ROUNDING = {"fp32": 0.02, "bf16": 0.3}
+"""Two sets of gradients that differ by more than this share are not those of one model."""
 
 
 def tried(job: Job) -> Job:
@@ -53,7 +56,7 @@ def tried(job: Job) -> Job:
     if not traits.overlapping_weights and _bears_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
-    if not job.settings.trainer.compile:
+    if job.settings.trainer.channels_last and not job.settings.trainer.compile:
         convolutions.pool_first(job.model)
     return dataclasses.replace(job, traits=traits)
 
@@ -209,19 +212,28 @@ def _mode(job: Job, names: list[str]) -> str:
 
 
 def _bears_channels_last(job: Job) -> bool:
-    """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it."""
+    """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it, or `as_strided` err."""
 
-    def attempt() -> None:
+    def gradients() -> list[Tensor]:
+        job.model.eval().zero_grad()
+        seeds.seed_everything(0)
+        _backward(job)
+        return [tensor.grad.to_dense() for tensor in job.trainable().values() if tensor.grad is not None]
+
+    def attempt() -> bool:
+        before = gradients()
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
-        for training in (False, True):
-            job.model.train(training)
-            _backward(job)
+        error = sum(float((new - old).norm()) for new, old in zip(gradients(), before, strict=True))
+        job.model.train()
+        _backward(job)
+        return not error > _ROUNDING.get(trainer.precision, _ROUNDING["fp32"]) * sum(
+            float(old.norm()) for old in before
+        )
 
     trainer = job.settings.trainer
     if not trainer.channels_last or trainer.precision == "fp64" or not convolutions.weights_of(job.model):
         return False
     try:
-        isolated(attempt)
+        return isolated(attempt)
     except ChildFailed:
         return False
-    return True

@@ -67,6 +67,7 @@ def test_a_plain_run_imports_nothing_heavy_that_it_does_not_use():
 
 def pooling():
     block = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    block += (nn.Hardtanh(inplace=True),)
     return nn.Sequential(*block, nn.Conv2d(4, 4, 2), nn.ReLU(), nn.MaxPool2d(2))
 
 
@@ -105,3 +106,52 @@ def test_only_a_plain_perceptron_goes_without_autograd_and_all_give_plain_pytorc
     expected = plain.fit(plain.fresh(perceptron, kind=kind), mine.Points(), clip=0.2)
     for strategy in ("single", "ddp_cpu", "gloo") if kind == "plain" else ("single",):
         assert_close(train(*words, *STRATEGIES[strategy]).weights(), expected)
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(0.5)
+
+
+def halved_loss(scores, labels):
+    return Halved.apply(nn.functional.cross_entropy(scores, labels))
+
+
+def test_a_loss_may_change_its_gradient_in_place():
+    run = train(*own(), f"task.loss._target_={__name__}.halved_loss")
+    assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points(), loss=halved_loss))
+
+
+class Strided(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.output = nn.Conv2d(1, 4, 3), nn.Linear(144, 10)
+        self.mixing = nn.Conv2d(4, 4, 1)
+
+    def forward(self, images):
+        return self.output(self.mixing(self.convolution(images)).as_strided((len(images), 144), (144, 1)))
+
+
+def test_a_model_that_counts_on_the_usual_order_in_memory_keeps_it():
+    words = "model=custom", f"model._target_={__name__}.Strided", "trainer.epochs=1", "split.train=128"
+    assert_close(*(train(*words, f"trainer.channels_last={on}").weights() for on in (True, False)), 0)
+
+
+class NoisyTogether(mine.Points):
+    def __getitems__(self, rows):
+        return [(self.x[row] + torch.randn(mine.FEATURES), self.y[row]) for row in rows]
+
+
+class NoisyAlone(mine.Points):
+    def __getitem__(self, row):
+        return self.x[row] + torch.randn(mine.FEATURES), self.y[row]
+
+
+def test_what_getitems_draws_is_kept():
+    runs = (train(*own(), f"data.train._target_={__name__}.{name}") for name in ("NoisyTogether", "NoisyAlone"))
+    assert_close(*(run.weights() for run in runs), 0)
