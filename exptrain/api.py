@@ -20,12 +20,16 @@ def train(
     Raises `ConfigError` before training, and `TrainingError` or `Interrupted` during it.
     """
     from exptrain.config.compose import Composer
+    from exptrain.config.groups import shadowing
     from exptrain.run.start import start_run
+    from exptrain.run.terminal import Terminal
     from exptrain.run.together import mistakes_shared
 
     with mistakes_shared():
         given = _given(model, data)
         composed = Composer(config_dir).compose(overrides, given=list(given))
+    for file in shadowing(composed.config.settings.choices):
+        Terminal(composed.config.settings, quiet=quiet).note(f"{file} takes the place of exptrain's own file.")
     return start_run(composed.config, composed.run_dir, renumber=composed.run_dir_is_default, given=given, quiet=quiet)
 
 

@@ -178,23 +178,25 @@ def predict(parser: Parser, words: list[str]) -> None:
     from exptrain.saved import SavedRun
 
     count, notes = SavedRun(options.folder, options.overrides).predict(options.source, options.output)
-    print(*notes, f"Wrote {count:,} predictions to {options.output}", sep="\n")
+    print(*notes, f"Wrote {count:,} prediction{'s' * (count != 1)} to {options.output}", sep="\n")
 
 
 def export(parser: Parser, words: list[str]) -> None:
     parser.description = "Makes an MLflow model of the best model, with its preprocessing and your code."
     parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for predict")
     parser.add_argument("--output", "-o", type=Path, help="the model's folder; default: DIR/model")
     parser.add_argument("--register", metavar="NAME", help="also add it to MLflow's registry, as a new version")
     parser.add_argument("--code", metavar="PATH", type=Path, action="append", default=[], help="carry this along too")
     parser.add_argument("--uri", help="the store; default: the run's own")
-    options = parser.parse_args(words)
+    options = parser.parse_intermixed_args(words)
     from exptrain.export.writing import export
     from exptrain.folder import RunFolder
     from exptrain.tracking.models import publish
 
-    folder, model = RunFolder.open(options.folder), export(options.folder, options.output, options.code)
-    print(f"Wrote {model}")
+    model, notes = export(options.folder, options.overrides, options.output, options.code)
+    print(f"Wrote {model}", *notes, sep="\n")
+    folder = RunFolder.open(options.folder)
     if options.register or options.uri or folder.summary()["mlflow"]["tracking_uri"]:
         print("In MLflow it is", " and ".join(publish(folder, model, options.register, options.uri)))
     print("Serve it with:", shlex.join(["mlflow", "models", "serve", "-m", str(model), "--env-manager", "local"]))

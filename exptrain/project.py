@@ -18,6 +18,8 @@ def write_project(folder: Path) -> list[Path]:
         for source, path in zip(sources, written, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, path)
+        if not (ignored := folder / ".gitignore").exists():
+            ignored.write_text("outputs/\n__pycache__/\n")
     except OSError as error:
         raise ConfigError(f"Cannot write {error.filename}: {error.strerror}. Choose another folder.") from None
     return written

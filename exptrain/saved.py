@@ -40,7 +40,8 @@ class SavedRun:
         self.folder = RunFolder.open(path)
         if not (self.folder.path / "best.pt").exists():
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
-        self.settings = amend(self.folder.config(), overrides).settings
+        self.config = amend(self.folder.config(), overrides)
+        self.settings = self.config.settings
         if self.settings.trainer.precision == "auto":
             self.settings = self.settings.changed("trainer", precision=self.folder.summary()["precision"])
         self._typed = {Override.parse(word).key for word in overrides}
@@ -48,6 +49,24 @@ class SavedRun:
             raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")
         saved = self.folder.read("preprocessing.json")
         self.fitted, self._sizes = Fitted(saved["task"], saved["classes"], saved["data"]), saved["sizes"]
+        if self._has_own_step and self.settings.task.kind == "regression":
+            self.fitted = Fitted("regression", None, saved["data"])
+
+    @property
+    def _has_own_step(self) -> bool:
+        """The task is then only a guess from the first sample, which training never used."""
+        return bool(self.settings.task.step) and self.reader == "exptrain.data.custom"
+
+    def check_can_predict(self) -> list[str]:
+        """Returns notes."""
+        if self.settings.loader.collate_fn:
+            raise ConfigError(
+                "This run's batches went through loader.collate_fn, which cannot be given inputs alone. If the inputs "
+                "will come as the model takes them, add loader.collate_fn=null. Otherwise use exptrain.load()."
+            )
+        if self._has_own_step and self.settings.task.kind == "auto" and self.fitted.task == "classification":
+            return ["The outputs are taken for the scores of classes. For plain values, add task.kind=regression."]
+        return []
 
     @property
     def reader(self) -> str:
@@ -106,19 +125,23 @@ class SavedRun:
         named = [Path(match).resolve() for match in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
         if output.exists() and any(output.resolve().is_relative_to(path) for path in named):
             raise ConfigError(f"--output {output} would overwrite the input, or a file in it. Choose another name.")
-        model, queries = self._model, self._queries(source, output)
+        notes, model, queries = self.check_can_predict(), self._model, self._queries(source, output)
         with self._users_modules(), targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
             count = queries.write(self._answer(model, inputs) for inputs in queries.inputs)
-        return count, queries.notes
+        return count, notes + queries.notes
 
-    def _queries(self, source: str, output: Path) -> Queries:
+    def keys_for_predicting(self) -> dict[str, Any]:
+        """Those of `data` that the reader's `read_queries` takes."""
         reader = self.reader
         with self._users_modules():
             read_queries = getattr(importlib.import_module(reader), "read_queries", None)
         if read_queries is None:
             raise ConfigError(f"{reader} has no read_queries function, so it cannot predict. Use exptrain.load().")
         wanted = inspect.signature(read_queries).parameters.keys() - {"source", "output", "fitted"}
-        spec = {name: value for name, value in self.settings.data.items() if name in wanted}
+        return {name: value for name, value in self.settings.data.items() if name in wanted}
+
+    def _queries(self, source: str, output: Path) -> Queries:
+        reader, spec = self.reader, self.keys_for_predicting()
         offered = {"source": source, "output": output, "fitted": self.fitted, "collate": self.settings.loader.collate}
         with self._users_modules():
             return targets.build(spec | {"_target_": f"{reader}.read_queries"}, "data", **offered)  # type: ignore[no-any-return]

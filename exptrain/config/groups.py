@@ -26,3 +26,10 @@ def all_options(group: str, config_dir: str | Path | None = None) -> list[str]:
     """The user's own first."""
     own = sorted(path.stem for folder in users_folders(config_dir) for path in (folder / group).glob("*.yaml"))
     return list(dict.fromkeys([*own, *packaged_options(group)]))
+
+
+def shadowing(choices: dict[str, str]) -> list[Path]:
+    """The files in ./conf that took the place of packaged ones. They may be another program's."""
+    names = [f"{PRIMARY}.yaml", *(f"{group}/{option}.yaml" for group, option in choices.items())]
+    files = (Path("conf", name) for name in names if users_folders() and (PACKAGED / name).is_file())
+    return [file for file in files if file.is_file()]

@@ -1,5 +1,7 @@
 """From rows of a data set to a batch that the model can take."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +27,10 @@ class BatchReader:
         dtype: torch.dtype,
         *,
         collate: bool,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Callable[..., Any] | None = None,
     ) -> None:
+        if collate_fn and _takes(collate_fn, "training"):
+            collate_fn = functools.partial(collate_fn, training=name == "train")
         self._collate_fn, self.stacks_samples = collate_fn, collate and not collate_fn
         self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
         is_batched = isinstance(dataset, Batched)
@@ -88,6 +92,13 @@ class BatchReader:
                 error.add_note(f"reading row {row} of the {self.name} data")
                 raise
         return samples
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except ValueError:  # Some functions written in C have no signature.
+        return False
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:

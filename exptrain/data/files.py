@@ -63,8 +63,8 @@ def read(
         from exptrain.data.interpolation import interpolation_baselines
 
         baselines = interpolation_baselines(samples, parts[0].rows, parts[2].rows)
-    shape = samples.inputs.shape if model_needs_sizes else None
-    record = array_answers.input_record(shape, samples.inputs.dtype.kind == "f") | {"list": list}
+    is_float = samples.inputs.dtype.kind == "f"
+    record = array_answers.input_record(samples.inputs.shape, is_float, is_fixed=model_needs_sizes) | {"list": list}
     return Data(*parts, meaning.task, meaning.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
 
 

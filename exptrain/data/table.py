@@ -89,6 +89,7 @@ def read(
             "decimal": decimal_mark([*outcomes, *columns]),
             "time": times.style() if times else None,
             "identifiers": fitter.identifiers,
+            "about": [*roles.time, *roles.group],
             "parts": answers.remember_parts(table, (rows[part.numpy()] for part in cut)),
         }
     encoded = Inputs(saved["inputs"], columns, rows, dtype)

@@ -95,6 +95,7 @@ def read(
             "decimal": decimal_mark([*outcomes, *others]),
             "time": series.saved(),
             "steps": [window, horizon],
+            "about": [*roles.time, *roles.group],
             "parts": answers.remember_parts(table, (series.rows[last[rows]] for rows in cut)),
         }
     _check_steps(saved, window, horizon)

@@ -30,13 +30,9 @@ def copy_code(modules: dict[str, Path], target: Path) -> None:
     shutil.copytree(Path(__file__).parents[1], target / "exptrain", ignore=_NOT_COPIED)
     shutil.copytree(PACKAGED, target / "exptrain/conf", ignore=_NOT_COPIED, dirs_exist_ok=True)
     for name, file in modules.items():
-        is_package = file.stem == "__init__"
-        place = target.joinpath(*name.split(".")[: None if is_package else -1])
-        # A package may import the rest of itself later.
-        for source in file.parent.rglob("*.py") if is_package else [file]:
-            copy = place / source.relative_to(file.parent)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+        place = target.joinpath(*name.split(".")[: None if file.stem == "__init__" else -1])
+        place.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, place / file.name)
 
 
 def requirements(modules: dict[str, Path]) -> list[str]:

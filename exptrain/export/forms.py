@@ -4,6 +4,7 @@ So a served model and `exptrain predict` share all their code, and cannot differ
 """
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ class Rows(Form):
 
     def fields(self) -> list[Column]:
         needed = [entry["name"] for entry in self.saved["inputs"]]
-        about = [str(name) for key in ("time", "group") for name in as_list(self.settings.data.get(key))]
+        typed = [str(name) for key in ("time", "group") for name in as_list(self.settings.data.get(key))]
+        about = self.saved.get("about", typed)  # As the file spells them.
         needed += about * self._are_series
         names = dict.fromkeys([*needed, *about, *self.saved.get("identifiers", [])])
         return [Column(name, "any", required=name in needed) for name in names]
@@ -141,7 +143,7 @@ class Trees(Form):
     def write(self, request: Any, source: Path) -> None:
         if not all(tree.strip() for tree in request["tree"]):
             raise ConfigError("Each row needs one tree, and one is empty.")
-        source.write_text("".join(" ".join(tree.split()) + "\n" for tree in request["tree"]), "utf-8")
+        source.write_text("".join(re.sub("[\r\n]", " ", tree) + "\n" for tree in request["tree"]), "utf-8")
 
 
 _FORMS: dict[str, type[Form]] = {

@@ -1,6 +1,7 @@
 """What `mlflow.pyfunc.load_model` loads. Exported models name this module, so it stays where it is."""
 
 import importlib
+import logging
 import tempfile
 import threading
 from collections.abc import Callable
@@ -25,14 +26,20 @@ class Served:
             source, output = Path(scratch, self.form.source_name), Path(scratch, self.form.output_name)
             try:
                 self.form.write(model_input, source)
-                self._run.predict(str(source), output)
+                _, notes = self._run.predict(str(source), output)
             except ConfigError as error:
                 raise self._refusal(str(error).replace(str(source), "the input")) from error.__cause__
+            for note in notes:
+                logging.getLogger("exptrain").warning(note.replace(str(source), "the input"))
             return self.form.read(output)
 
 
 def _load_pyfunc(folder: str) -> Served:
     # Now, while the model's own code is first on the path. Later the working directory would be.
     for name in SavedRun(folder).folder.summary()["modules"]:
-        importlib.import_module(name)
+        found = Path(importlib.import_module(name).__file__ or "")
+        carried = Path(folder).parents[1].joinpath("code", *name.split("."))
+        carried = carried / "__init__.py" if carried.is_dir() else carried.with_name(found.name)
+        if not carried.is_file() or carried.read_bytes() != found.read_bytes():
+            raise ConfigError(f"This process has imported another module {name}, {found}. Load the model in a new one.")
     return Served(folder, bad_request)

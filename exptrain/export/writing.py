@@ -4,7 +4,7 @@ import contextlib
 import copy
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from exptrain.saved import SavedRun
 from exptrain.tracking import models
 
 _LOADER = "exptrain.export.served"
-_ONLY_FOR_TRAINING = ("train", "val", "test", "path", "val_path", "test_path", "augment")
 
 
-def export(path: str | Path, output: Path | None = None, further_code: Sequence[Path] = ()) -> Path:
-    run = SavedRun(path)
-    output = (output or run.folder.path / "model").absolute()
+def export(
+    path: str | Path, overrides: Sequence[str] = (), output: Path | None = None, further_code: Sequence[Path] = ()
+) -> tuple[Path, list[str]]:
+    """Returns the model's folder, and notes."""
+    run = SavedRun(path, overrides)
+    output, notes = (output or run.folder.path / "model").absolute(), run.check_can_predict()
     if run.settings.choices["model"] == "python":
         raise ConfigError("This run got its model from Python, so nothing can build it again. Use model=custom.")
     is_ours = (output / "MLmodel").is_file() and _LOADER in (output / "MLmodel").read_text()
@@ -45,13 +47,18 @@ def export(path: str | Path, output: Path | None = None, further_code: Sequence[
         if output.exists():
             output.rename(scratch / "before")
         (scratch / "model").rename(output)
-    return output
+    if modules:
+        notes.append(f"It carries your modules {', '.join(sorted(modules))}.")
+    if not fields:
+        notes.append("It has no signature, since the run's samples do not begin with an array that is the input.")
+    return output, notes
 
 
 def _essence(run: SavedRun, path: Path) -> RunFolder:
     """A run's folder with only what predicting needs, and no path or address of this machine."""
-    folder, config = RunFolder.create(path, renumber=False), copy.deepcopy(run.folder.config())
-    config["data"] = {key: value for key, value in config["data"].items() if key not in _ONLY_FOR_TRAINING}
+    folder, config = RunFolder.create(path, renumber=False), copy.deepcopy(run.config.stored)
+    needed = {"_target_", *run.keys_for_predicting()} - {"list"}
+    config["data"] = {key: value for key, value in config["data"].items() if key in needed}
     config["task"] |= {"loss": None, "step": None, "metrics": None}
     config["tracking"] |= {"uri": None, "experiment": "exptrain", "run_name": None}
     config["trainer"] |= {"weights": None, "skip_weights": None}
@@ -61,8 +68,10 @@ def _essence(run: SavedRun, path: Path) -> RunFolder:
     folder.write_config(config)
     summary = {"format": FORMAT, "status": "finished", "directory": ".", "precision": run.settings.trainer.precision}
     folder.write("summary.json", summary)
-    for name in ("best.pt", "preprocessing.json"):
-        shutil.copyfile(run.folder.path / name, path / name)
+    fitted = {key: value for key, value in run.fitted.preprocessing.items() if key != "list"}
+    told = {"task": run.fitted.task, "classes": run.fitted.classes, "data": fitted}
+    folder.write("preprocessing.json", run.folder.read("preprocessing.json") | told)
+    shutil.copyfile(run.folder.path / "best.pt", path / "best.pt")
     return folder
 
 
@@ -76,6 +85,6 @@ def _try_out(essence: RunFolder, home: Path) -> tuple[dict[str, Path], Any, Any]
     return code.users_modules(), served.form.fields(), answer
 
 
-def _named_in(config: dict[str, Any], modules: dict[str, Path]) -> list[str]:
+def _named_in(config: dict[str, Any], modules: Iterable[str]) -> list[str]:
     named = str(list(flatten({section: config[section] for section in ("model", "data")})))
     return [name for name in modules if f"'{name}." in named]

@@ -55,15 +55,13 @@ class OwnMetrics:
         if len(self._summed) < len(self._metrics):
             evidence.batches.append((row, prediction.clone(), target.clone()))
 
-    def values(self, of_ranks: list[Evidence], *, excused: tuple[type[Exception], ...] = ()) -> dict[str, float]:
-        """On a rank that has seen a batch. A metric that raises one of `excused` is NaN."""
+    def values(self, of_ranks: list[Evidence]) -> dict[str, float]:
+        """On a rank that has seen a batch."""
         batches = [batch[1:] for batch in sorted((b for e in of_ranks for b in e.batches), key=lambda batch: batch[0])]
         values: dict[str, float] = {}
         for name in self._metrics:
             try:
                 values |= _named(name, self._value(name, of_ranks, batches))
-            except excused:
-                values[name] = float("nan")
             except Exception as error:
                 error.add_note(f"computing task.metrics.{name}")
                 raise
@@ -72,6 +70,11 @@ class OwnMetrics:
     def _value(self, name: str, of_ranks: list[Evidence], batches: list[tuple[Tensor, Tensor]]) -> Any:
         metric = self._metrics[name]
         if not _has_state(metric):
+            if len({(prediction.shape[1:], target.shape[1:]) for prediction, target in batches}) > 1:
+                raise ConfigError(
+                    f"task.metrics.{name} is a function of all predictions at once, but they differ in shape. "
+                    "Flatten them in task.step, or use an object with update, compute and reset."
+                )
             predictions, truths = (torch.cat(side) for side in zip(*batches, strict=True))
             return metric(truths, predictions) if _takes_truth_first(metric) else metric(predictions, truths)
         if name in self._summed:

@@ -1,6 +1,7 @@
 """MLflow's model format, and its registry."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ def save(
     from mlflow.models import ModelSignature
 
     signature = ModelSignature(_input_schema(inputs), _output_schema(answer, inputs)) if inputs else None
+    logging.getLogger("mlflow.pyfunc").setLevel(logging.ERROR)  # It would ask for an example, which we have tried.
     mlflow.pyfunc.save_model(
         str(path),
         loader_module=loader,

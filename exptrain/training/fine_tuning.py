@@ -15,7 +15,7 @@ from exptrain.config.settings import Trainer
 from exptrain.config.targets import blamed_on
 from exptrain.data.paths import existing
 from exptrain.errors import ConfigError
-from exptrain.training.names import picked
+from exptrain.training.names import matching, picked
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")  # DDP's, torch.compile's, and usual in Lightning.
@@ -45,8 +45,12 @@ def freeze(model: nn.Module, trainer: Trainer) -> str:
     frozen = {weights[name] for name in chosen}
     for tensor in frozen:
         tensor.requires_grad_(False)
-    for layer in model.modules():
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats and {layer.weight, layer.bias} <= frozen:
+    for name, layer in model.named_modules():
+        if not isinstance(layer, _BatchNorm) or not layer.track_running_stats:
+            continue
+        mean = [f"{name}.running_mean"]
+        is_named = matching(mean, trainer.freeze) - matching(mean, trainer.unfreeze)
+        if {layer.weight, layer.bias} <= frozen if layer.affine else is_named:
             layer.train = functools.partial(_stay_as_it_is, layer.eval())  # type: ignore[method-assign,assignment]
     training = sum(tensor.numel() for tensor in model.parameters() if tensor.requires_grad)
     return f"{sum(tensor.numel() for tensor in frozen):,} parameters are frozen, and {training:,} train."

@@ -26,7 +26,7 @@ from exptrain.training.job import Job, Traits
 from exptrain.training.optimization import Optimization
 from exptrain.training.param_groups import check_groups
 
-_SAMPLES = 3
+_SAMPLES, _SAMPLES_FOR_METRICS = 3, 16
 _ROUNDING = {"fp32": 0.02, "bf16": 0.3}
 """Two sets of gradients that differ by more than this share are not those of one model."""
 
@@ -188,12 +188,25 @@ def _metric_names(job: Job) -> list[str]:
         if len(getattr(job.data, name)):
             batch, count = _first_batch(job, name)
             with blamed_on(f"A trial of the model on the {name} data"), torch.no_grad(), job.autocast():
-                witness = functools.partial(job.own_metrics.note, evidence := Evidence(), 0)
-                tally = job.task.measure(job.model, batch, count, witness if job.own_metrics else None)
-                # So few samples may lack a class, which is no mistake of the user's.
-                own = job.own_metrics.values([evidence], excused=(ValueError, ZeroDivisionError))
-                names = list(job.task.metrics(tally) | own)
+                names = list(job.task.metrics(job.task.measure(job.model, batch, count)))
+                names += _own_metric_names(job, name) if job.own_metrics else []
     return names
+
+
+def _own_metric_names(job: Job, part: str) -> list[str]:
+    def names_on(rows: Tensor) -> list[str]:
+        witness = functools.partial(job.own_metrics.note, evidence := Evidence(), 0)
+        for some in rows.split(max(job.batch_size_of(part) // job.settings.trainer.accumulate, 1)):
+            batch = job.readers[part].read(some, epoch=-1)
+            for piece in [batch] if job.settings.loader.collate else batch:
+                job.task.measure(job.model, piece, len(some), witness)
+        return list(job.own_metrics.values([evidence]))
+
+    rows = getattr(job.data, part).rows
+    try:
+        return names_on(rows[:: -(-len(rows) // _SAMPLES_FOR_METRICS)])
+    except (ValueError, ZeroDivisionError):  # A few samples may lack a class, which is no mistake of the user's.
+        return names_on(rows)
 
 
 def _mode(job: Job, names: list[str]) -> str:

@@ -71,6 +71,7 @@ def test_a_model_with_the_users_code_answers_over_http_when_all_else_is_gone():
     os.chdir("project")
     ROWS.to_csv("rows.csv", sep=";", decimal=",", index=False)
     Path("parts/__init__.py").touch()
+    Path("parts/private.py").write_text("PASSWORD = 'never imported'\n")
     Path("parts/late.py").write_text("GAIN = 2\n")
     Path("net.py").write_text(
         "import torch\nclass Net(torch.nn.Linear):\n"
@@ -84,6 +85,7 @@ def test_a_model_with_the_users_code_answers_over_http_when_all_else_is_gone():
     as_text = pd.read_csv("rows.csv", sep=";", dtype=str)
     os.chdir("..")
     shutil.rmtree("project")
+    assert sorted(path.name for path in Path("model/code/parts").glob("*.py")) == ["__init__.py", "late.py"]
     Path("net.py").write_text("raise ImportError('This is another module of that name.')")
 
     address = f"http://127.0.0.1:{(port := free_port())}"
@@ -133,7 +135,7 @@ def test_each_registered_version_keeps_its_own_weights():
 
 def test_a_forecast():
     ROWS[["day", "legs"]].to_csv("rows.csv", index=False)
-    run = train("data=timeseries", *TABLE, "data.time=day", "data.window=4", "data.horizon=2")
+    run = train("data=timeseries", *TABLE, "data.time=DAY", "data.window=4", "data.horizon=2")
     finish("export", run.dir)
     assert_same(answer(run.dir / "model", pd.read_csv("rows.csv")), predicted(run, "rows.csv").drop(columns="part"))
 
@@ -166,3 +168,19 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_overwritten(capsys):
     assert "is in use" in capsys.readouterr().err
     assert cli.main(["export", str(train("trainer.epochs=1", model=mine.Net(), data=mine.Points()).dir)]) == 2
     assert "model=custom" in capsys.readouterr().err
+
+
+def fit(model, batch):
+    return model(batch[0]).square().mean()
+
+
+def test_outputs_are_not_silently_taken_for_classes_nor_a_collate_function_left_out():
+    run = train(*own(), f"task.step={__name__}.fit", "loader.collate_fn=torch.utils.data.default_collate")
+    refused = Command("export", run.dir)
+    assert refused.wait() == 2
+    assert "add loader.collate_fn=null" in refused.output
+    assert "add task.kind=regression" in finish("export", run.dir, "loader.collate_fn=null")
+    finish("export", run.dir, "loader.collate_fn=null", "task.kind=regression")
+    (model := mine.Net().double()).load_state_dict(run.weights("best.pt"))
+    points = mine.Points().x
+    np.testing.assert_allclose(answer(run.dir / "model", points.numpy())["prediction"], model(points).detach())

@@ -54,4 +54,5 @@ def test_a_function_of_scikit_learn_gets_the_truth_first_and_in_the_datas_own_un
 def test_a_metric_that_cannot_work_is_refused_before_training():
     assert "needs num_classes" in refusal(*own(), f"task.metrics.f1={TORCHMETRICS}.MulticlassF1Score")
     assert "computing task.metrics.odd" in refusal(*own(), "task.metrics.odd=builtins.len")
+    assert "computing task.metrics.f1" in refusal(*own(), "task.metrics.f1=sklearn.metrics.f1_score")
     assert "trainer.mode" in refusal(*own(), f"task.metrics.m={__name__}.last_label", "trainer.monitor=val/m/label")

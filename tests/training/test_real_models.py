@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import exptrain
+from exptrain.saved import SavedRun
 from tests import mine, plain
 from tests.harness import STRATEGIES, Run, assert_close, own, refusal, train, under
 
@@ -27,7 +28,8 @@ class Sentences(torch.utils.data.Dataset):
         return {"tokens": self.sentences[row]}
 
 
-def pad(samples, masked=0.0):
+def pad(samples, masked=0.0, training=True):
+    masked *= training
     tokens = nn.utils.rnn.pad_sequence([sample["tokens"] for sample in samples], batch_first=True)
     return {"tokens": tokens[:, :-1] * (torch.rand(len(tokens), 1) >= masked), "next": tokens[:, 1:]}
 
@@ -80,6 +82,15 @@ def test_a_collate_function_that_draws_gives_the_same_in_loaders():
     weights = train(*words).weights()
     assert_close(train(*words, "loader.workers=1").weights(), weights, 0)
     assert not torch.equal(train(*words, "loader.collate_fn.masked=0").weights()["2.bias"], weights["2.bias"])
+
+
+def test_a_collate_function_knows_which_batches_are_for_training():
+    words = *TEXT, "split.test=20", f"loader.collate_fn={{_target_:{HERE}.pad,masked:1}}"
+    run = train(*words)
+    assert (
+        SavedRun(run.dir, ["loader.collate_fn.masked=0", "trainer.check_data=false"]).test_metrics()[0]
+        == run.summary["test"]
+    )
 
 
 def test_accumulating_shows_the_model_small_pieces_and_no_batch_norm_a_single_sample():
