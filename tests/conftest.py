@@ -55,12 +55,20 @@ def copied_stores(request, monkeypatch, store_template):
         monkeypatch.setattr(head_start.store, "_make_sqlite", functools.partial(head_start.copy_store, store_template))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the further cases that are marked `thorough`")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: a further case of a test, which runs only with --thorough")
     config.addinivalue_line("markers", "new_store: MLflow makes this test's SQLite stores; others get a copy of one")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The tests with a time limit of their own are the long ones. Started last, they would leave cores idle."""
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -41,10 +42,20 @@ STRATEGIES = {
 }
 
 
-def under(*names, but=()):
-    """Runs a test with `strategy` set to the overrides of each of these, or of all."""
-    chosen = [name for name in names or STRATEGIES if name not in but]
-    return pytest.mark.parametrize("strategy", [STRATEGIES[name] for name in chosen], ids=chosen)
+def under(*names, but=(), always=False):
+    """Runs a test with `strategy` set to the overrides of each of these, or of all.
+
+    Of all, unless `always`, a quick test run takes `ddp_cpu` and a third of the others: each test another third.
+    """
+
+    def parametrized(test):
+        chosen = [name for name in names or STRATEGIES if name not in but]
+        turn = zlib.crc32(test.__name__.encode()) % 3
+        quick = {"ddp_cpu", *(chosen if names or always else chosen[turn::3])}
+        cases = [pytest.param(STRATEGIES[n], id=n, marks=() if n in quick else pytest.mark.thorough) for n in chosen]
+        return pytest.mark.parametrize("strategy", cases)(test)
+
+    return parametrized
 
 
 def own(model="Net", data="Points"):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from exptrain.data.streams import streams_of
 from exptrain.files import write_atomically
 from exptrain.process import c_function
 from exptrain.tracking import store
@@ -56,6 +57,7 @@ def warm_up(template):
         client.log_batch(run_id, [Metric("loss", 1.0, 0, 0)])
         client.log_text(run_id, "", "empty.txt")
         client.search_runs(["0"])
+    streams_of(None)
     gc.collect()
     gc.freeze()  # A collection would go through a million objects, and in a child copy their pages.
 

@@ -1,5 +1,6 @@
 """The random generators that a user's data set may draw from."""
 
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from exptrain.failure import is_users_file
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _DEEPEST = 5
 _LONGEST_LIST = 64
+_is_users: dict[str, bool] = {}
 
 
 class Stream(NamedTuple):
@@ -26,12 +28,21 @@ def streams_of(dataset: Any) -> dict[str, Stream]:
     found = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "random": random._inst}  # type: ignore[attr-defined]
     held = [item for value in attributes(dataset) for item in (value, *vars(type(value)).values())]
     found |= {f"attribute {n}": value for n, value in enumerate(v for v in held if type(v) in _GENERATORS)}
-    for module_name, module in sorted(sys.modules.items()):
-        members = getattr(module, "__dict__", {}) if type(module) is ModuleType else {}
-        if module_name == "__main__" or is_users_file(members.get("__file__")):
-            found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
+    for module_name in _users_modules():
+        members = getattr(sys.modules.get(module_name), "__dict__", {})
+        found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
     names = {id(value): name for name, value in reversed(found.items())}
     return {name: _as_stream(value) for name, value in found.items() if names[id(value)] == name}
+
+
+def _users_modules() -> list[str]:
+    """Each module is looked at once: there are thousands, and in a forked process a look copies their pages."""
+    for name in sys.modules.keys() - _is_users.keys():
+        module = sys.modules[name]
+        _is_users[name] = type(module) is ModuleType and (
+            name == "__main__" or is_users_file(vars(module).get("__file__"))
+        )
+    return sorted(itertools.compress(_is_users, _is_users.values()))
 
 
 def attributes(value: Any, depth: int = 0, seen: set[int] | None = None) -> Iterator[Any]:

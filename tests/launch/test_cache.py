@@ -20,7 +20,8 @@ def test_samples_are_read_once_and_the_result_is_the_same(words):
     data = f"data.train._target_={__name__}.Counted", "data.train.count=200"
     run = train(*own(), *data, *words, "data.cache=true")
     assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points(200)))
-    assert sorted(note["row"] for note in mine.notes("read") if note["row"] > 2) == list(range(3, 200))
+    # The first 64 are also read beforehand, to see that they are not random.
+    assert sorted(note["row"] for note in mine.notes("read") if note["row"] >= 64) == list(range(64, 200))
 
 
 class Ragged(Dataset):

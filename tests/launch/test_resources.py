@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from exptrain.launch import cores
 from tests import mine
-from tests.harness import ROOT, Command, Run, own, train, under, wait_until
+from tests.harness import ROOT, STRATEGIES, Command, Run, own, train, under, wait_until
 
 needs_two_cores = pytest.mark.skipif(cores.granted_cores() < 2, reason="needs two cores")
 
@@ -48,7 +48,7 @@ def memory_mb(strategy, workers):
     return total, command.output
 
 
-@under("ddp_cpu", "hogwild", "pool", "local_sgd")
+@under(but=set(STRATEGIES) - {"ddp_cpu", "hogwild", "pool", "local_sgd"})
 def test_twenty_workers_hold_the_data_once(strategy):
     (few, _), (many, output) = memory_mb(strategy, 2), memory_mb(strategy, 20)
     assert few > 400

@@ -52,7 +52,7 @@ def timeless(run):
     ]
 
 
-@under(but=LOCK_FREE)
+@under(but=LOCK_FREE, always=True)
 def test_killed_in_the_middle_of_an_epoch_it_resumes_to_the_same_bits(strategy):
     words = [*strategy, *RANDOM, "model.norm=true"]
     unbroken = train(*dying(*words, visit=0))
@@ -266,8 +266,9 @@ def test_a_later_format_is_refused():
 
 
 @pytest.mark.timeout(240)
-def test_a_short_soak():
-    soak.main(["--moments", "8"])
+@pytest.mark.parametrize("moments", ["4", pytest.param("8", marks=pytest.mark.thorough)])
+def test_a_short_soak(moments):
+    soak.main(["--moments", moments])
 
 
 def test_a_run_without_its_checkpoints_keeps_its_best_model():

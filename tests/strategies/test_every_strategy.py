@@ -19,7 +19,7 @@ def seen(stage):
     return [note for note in mine.notes("seen") if note["stage"] == stage]
 
 
-@under()
+@under(always=True)
 def test_each_sample_is_trained_on_once_an_epoch_and_validated_once(strategy):
     run = train(*own(), *strategy, "model.journal=seen", "trainer.shuffle=true")
     rows = [row for note in seen("train") for row in note["rows"]]

@@ -26,7 +26,7 @@ def test_shuffled_training_equals_plain_pytorch(workers, transport, optimizer):
     assert run.summary["transport"] == (transport if workers > 1 else "none")
 
 
-@under(but=["hogwild", "pool", "pool sync"])
+@under(but=["hogwild", "pool", "pool sync"], always=True)
 def test_the_same_command_gives_the_same_bits(strategy):
     words = [*own(), *strategy, "trainer.precision=fp32", "trainer.shuffle=true", "model.dropout=0.3"]
     words += ["model.norm=true", "data.train.noise=0.1"]

@@ -39,7 +39,7 @@ def files_with(secret):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("backend", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("backend", [pytest.param("sqlite", marks=pytest.mark.thorough), "postgresql"])
 def test_a_server_that_goes_away_and_comes_back(backend):
     with postgresql() if backend == "postgresql" else contextlib.nullcontext("sqlite:///server.db") as store:
         server = MlflowServer(store)

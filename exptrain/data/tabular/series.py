@@ -55,8 +55,8 @@ class Step:
         if self.unit == "business_day":
             days = np.busday_offset(_days(wall), steps, roll="backward")
         else:
-            months = _months(wall) + steps * int(self.size)
-            last = (months + 1).astype("M8[D]") - 1
+            months = _months(wall) + np.asarray(steps * int(self.size)).astype("m8[M]")
+            last = (months + np.timedelta64(1, "M")).astype("M8[D]") - np.timedelta64(1, "D")
             days = last if month_ends else np.minimum(months.astype("M8[D]") + (_days(wall) - _months(wall)), last)
         return days.astype(np.int64) * DAY + wall % DAY  # type: ignore[no-any-return]
 
