@@ -1,7 +1,7 @@
 """MLflow's model format, and its registry."""
 
 import contextlib
-import logging
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,15 +41,16 @@ def save(
     from mlflow.models import ModelSignature
 
     signature = ModelSignature(_input_schema(inputs), _output_schema(answer, inputs)) if inputs else None
-    logging.getLogger("mlflow.pyfunc").setLevel(logging.ERROR)  # It would ask for an example, which we have tried.
-    mlflow.pyfunc.save_model(
-        str(path),
-        loader_module=loader,
-        data_path=str(data),
-        code_paths=[str(entry) for entry in code],
-        signature=signature,
-        pip_requirements=requirements,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*input example was not provided")  # We have tried one ourselves.
+        mlflow.pyfunc.save_model(
+            str(path),
+            loader_module=loader,
+            data_path=str(data),
+            code_paths=[str(entry) for entry in code],
+            signature=signature,
+            pip_requirements=requirements,
+        )
 
 
 def publish(folder: RunFolder, model: Path, name: str | None, given_uri: str | None) -> list[str]:
