@@ -26,7 +26,7 @@ def build(spec: Spec, key: str, **offered: Any) -> Any:
     call = bind(spec, key, **offered)
     if spec.get("_partial_"):
         return call
-    for name, parameter in _parameters(call.func).items():
+    for name, parameter in parameters_of(call.func).items():
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if is_named and parameter.default is parameter.empty and name not in call.keywords and not call.args:
             raise ConfigError(f"{spec['_target_']} needs {name}. Add {key}.{name}=… to the command.")
@@ -39,7 +39,7 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
     if not isinstance(spec.get("_target_"), str):
         raise ConfigError(f"{key}._target_ must name a class or function, such as mine.Net.")
     target = locate(spec["_target_"], f"{key}._target_")
-    parameters = _parameters(target)
+    parameters = parameters_of(target)
     takes_anything = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     arguments = {name: value for name, value in offered.items() if name in parameters}
     for name, value in spec.items():
@@ -133,7 +133,7 @@ def _built(value: Any, key: str) -> Any:
     return value
 
 
-def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(target).parameters)
     except ValueError:  # Some functions written in C have no signature.

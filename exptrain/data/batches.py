@@ -1,7 +1,6 @@
 """From rows of a data set to a batch that the model can take."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from exptrain import seeds
+from exptrain.config.targets import parameters_of
 from exptrain.data.base import Batched, Seeded, reads_several, samples_of
 from exptrain.data.streams import streams_of
 from exptrain.errors import ConfigError
@@ -29,7 +29,7 @@ class BatchReader:
         collate: bool,
         collate_fn: Callable[..., Any] | None = None,
     ) -> None:
-        if collate_fn and _takes(collate_fn, "training"):
+        if collate_fn and "training" in parameters_of(collate_fn):
             collate_fn = functools.partial(collate_fn, training=name == "train")
         self._collate_fn, self.stacks_samples = collate_fn, collate and not collate_fn
         self.dataset, self.name, self.seed, self.dtype, self.collate = dataset, name, seed, dtype, collate
@@ -92,13 +92,6 @@ class BatchReader:
                 error.add_note(f"reading row {row} of the {self.name} data")
                 raise
         return samples
-
-
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # Some functions written in C have no signature.
-        return False
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:

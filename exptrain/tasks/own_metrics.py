@@ -3,7 +3,6 @@
 Sums are added up where a metric consists of them. Any other is shown the batches as one process would have.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,10 +102,7 @@ def _is_made_of_sums(metric: Any) -> bool:
 
 def _takes_truth_first(function: Callable[..., Any]) -> bool:
     """As scikit-learn's do."""
-    try:
-        return next(iter(inspect.signature(function).parameters), None) == "y_true"
-    except ValueError:
-        return False
+    return next(iter(targets.parameters_of(function)), None) == "y_true"
 
 
 def _named(name: str, value: Any) -> dict[str, float]:

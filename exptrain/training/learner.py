@@ -35,7 +35,7 @@ class Learner:
         chain = None if self.before_backward else self.chain
         model: Any = chain or job.model
         added = 0.0
-        for content, count in pieces(job, batch, "train", step, stream, seeded=not chain):
+        for content, count in pieces(job, batch, "train", step, stream):
             with job.autocast():
                 loss, weight = task.loss(model, content, count)
             total = task.total(loss.item(), weight)
@@ -73,7 +73,7 @@ def _backward(loss: Tensor, scale: float) -> None:
     _ENGINE.run_backward((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
-def pieces(job: Job, batch: Batch, *stream: int | str, seeded: bool = True) -> Iterator[tuple[Any, int]]:
+def pieces(job: Job, batch: Batch, *stream: int | str) -> Iterator[tuple[Any, int]]:
     """What the model takes at a time, and its number of samples. Random layers are seeded before each."""
     if batch.content is None:
         return
@@ -86,6 +86,5 @@ def pieces(job: Job, batch: Batch, *stream: int | str, seeded: bool = True) -> I
         samples = zip(batch.rows.tolist(), batch.content, strict=True)
         named = ((sample, 1, (stream[0], batch.epoch, row)) for row, sample in samples)
     for content, count, name in named:
-        if seeded:
-            seeds.seed_everything(seeds.derive("layers", job.settings.seed, *name))
+        seeds.seed_everything(seeds.derive("layers", job.settings.seed, *name))
         yield content, count

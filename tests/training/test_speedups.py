@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
+import exptrain
 from exptrain.config.compose import Composer
 from exptrain.training import convolutions
 from exptrain.training.chain import Chain
@@ -155,3 +156,17 @@ class NoisyAlone(mine.Points):
 def test_what_getitems_draws_is_kept():
     runs = (train(*own(), f"data.train._target_={__name__}.{name}") for name in ("NoisyTogether", "NoisyAlone"))
     assert_close(*(run.weights() for run in runs), 0)
+
+
+class Langevin(torch.optim.SGD):
+    def step(self):
+        for tensor in self.param_groups[0]["params"]:
+            tensor.grad += torch.randn_like(tensor)
+        super().step()
+
+
+def test_an_optimizer_that_draws_resumes_a_perceptron_to_the_same_bits():
+    words = *own(), f"model._target_={__name__}.perceptron", f"optimizer._target_={__name__}.Langevin"
+    run = train(*words, "trainer.epochs=1")
+    exptrain.resume(run.dir, "trainer.epochs=2", quiet=True)
+    assert_close(run.weights(), train(*words).weights(), 0)
