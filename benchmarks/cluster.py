@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 
-from exptrain.flags import Pulse
-from exptrain.folder import RunFolder
-from exptrain.process import Channel, Child
+from exptrain.storage.folder import RunFolder
+from exptrain.system.flags import Pulse
+from exptrain.system.process import Channel, Child
 from exptrain.world.base import World
 from exptrain.world.network import NetworkWorld
 from exptrain.world.shm import SharedMemoryWorld

@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from exptrain import cli
-from exptrain.process import redirect_output
+from exptrain.system.process import redirect_output
 from exptrain.tracking.store import import_mlflow, open_store
 
 RUN = [
@@ -44,7 +44,7 @@ SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 HANG_SECONDS = 90
 PRELOADED = (
     *("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg", "benchmarks.workloads"),
-    *("exptrain.run.start", "exptrain.launch.host", "exptrain.tracking.dispatch"),
+    *("exptrain.run.start", "exptrain.launch.supervisor", "exptrain.tracking.upload_queue"),
 )
 
 

@@ -21,9 +21,9 @@ def train(
     """
     from exptrain.config.compose import Composer
     from exptrain.config.groups import shadowing
+    from exptrain.run.multi_host import mistakes_shared
     from exptrain.run.start import start_run
     from exptrain.run.terminal import Terminal
-    from exptrain.run.together import mistakes_shared
 
     with mistakes_shared():
         given = _given(model, data)
@@ -44,7 +44,7 @@ def resume(
 
 def load(folder: str | Path, *, model: "nn.Module | None" = None) -> "nn.Module":
     """A run's best model, in evaluation mode. If the run got its model from Python, pass one again: it is copied."""
-    from exptrain.saved import SavedRun
+    from exptrain.inference.saved_run import SavedRun
 
     return SavedRun(folder).best_model(model)
 

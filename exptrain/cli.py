@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from exptrain import api
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, suggest
-from exptrain.failure import ChildFailed
+from exptrain.system.failure import ChildFailed
 
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
@@ -111,7 +111,7 @@ def init(parser: Parser, words: list[str]) -> None:
     parser.description = "Writes a small project that trains as it is: a model, a data set and an experiment."
     parser.add_argument("folder", metavar="DIR", type=Path)
     folder = parser.parse_args(words).folder.expanduser()
-    from exptrain.project import write_project
+    from exptrain.starter import write_project
 
     print(*write_project(folder), sep="\n")
     print(f"\nTrain it with: {shlex.join(['cd', str(folder)])} && exptrain +experiment=demo")
@@ -122,7 +122,7 @@ def resume(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as strategy.workers=8")
     options = parser.parse_args(words)
-    from exptrain.folder import SweepFolder
+    from exptrain.storage.folder import SweepFolder
 
     if SweepFolder(options.folder).is_taken:
         from exptrain.sweep.start import resume_sweep
@@ -159,8 +159,8 @@ def evaluate(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.path=new.csv")
     options = parser.parse_args(words)
-    from exptrain.files import as_json
-    from exptrain.saved import SavedRun
+    from exptrain.inference.saved_run import SavedRun
+    from exptrain.system.files import as_json
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no JSON.
         metrics, notes = SavedRun(options.folder, options.overrides).test_metrics()
@@ -175,7 +175,7 @@ def predict(parser: Parser, words: list[str]) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="how to read INPUT, if it differs")
     parser.add_argument("--output", "-o", metavar="FILE", type=Path, required=True)
     options = parser.parse_intermixed_args(words)
-    from exptrain.saved import SavedRun
+    from exptrain.inference.saved_run import SavedRun
 
     count, notes = SavedRun(options.folder, options.overrides).predict(options.source, options.output)
     print(*notes, f"Wrote {count:,} prediction{'s' * (count != 1)} to {options.output}", sep="\n")
@@ -191,7 +191,7 @@ def export(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--uri", help="the store; default: the run's own")
     options = parser.parse_intermixed_args(words)
     from exptrain.export.writing import export
-    from exptrain.folder import RunFolder
+    from exptrain.storage.folder import RunFolder
     from exptrain.tracking.models import publish
 
     model, notes = export(options.folder, options.overrides, options.output, options.code)

@@ -2,10 +2,10 @@
 
 import itertools
 
-from exptrain.checkpoint import Checkpointer
-from exptrain.logbook import Logbook
 from exptrain.strategies.base import Strategy
+from exptrain.training.checkpoint import Checkpointer
 from exptrain.training.evaluation import evaluate
+from exptrain.training.metrics_log import MetricsLog
 from exptrain.training.progress import Progress
 from exptrain.training.worker import Worker
 
@@ -15,7 +15,7 @@ _STOP, _SAVE = 1, 2
 def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: Checkpointer) -> bool:
     """Trains, validates, and tests the best model. Returns False if a signal stopped it first."""
     model, world = worker.job.model, worker.world
-    log = Logbook(worker, strategy, progress)
+    log = MetricsLog(worker, strategy, progress)
     model.train()
 
     # The first pass trains nothing: a run that was stopped during a validation still owes it.

@@ -18,7 +18,7 @@ import torch
 import exptrain
 from exptrain import cli
 from exptrain.data.mnist import DEBIAN_FASHION_MNIST
-from exptrain.process import redirect_output
+from exptrain.system.process import redirect_output
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -15,14 +15,19 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from exptrain.data.streams import streams_of
-from exptrain.files import write_atomically
-from exptrain.process import c_function
+from exptrain.data.loading.generators import generators_of
+from exptrain.system.files import write_atomically
+from exptrain.system.process import c_function
 from exptrain.tracking import store
 
 _MODULES = (
-    *("exptrain.launch.host", "exptrain.run.start", "exptrain.saved", "exptrain.tracking.dispatch"),
-    *("exptrain.sweep.start", "exptrain.sweep.conductor", "exptrain.sweep.search", "exptrain.data.custom"),
+    *(
+        "exptrain.launch.supervisor",
+        "exptrain.run.start",
+        "exptrain.inference.saved_run",
+        "exptrain.tracking.upload_queue",
+    ),
+    *("exptrain.sweep.start", "exptrain.sweep.scheduler", "exptrain.sweep.search", "exptrain.data.custom"),
     *("exptrain.data.digits", "exptrain.models.mlp", "exptrain.models.cnn", "tests.mine"),
     *(f"exptrain.strategies.{name}" for name in ("synchronous", "hogwild", "pool", "fedavg", "local_sgd")),
     *("mlflow.store.tracking.sqlalchemy_store", "torch.utils.serialization", "pydantic.type_adapter"),
@@ -57,7 +62,7 @@ def warm_up(template):
         client.log_batch(run_id, [Metric("loss", 1.0, 0, 0)])
         client.log_text(run_id, "", "empty.txt")
         client.search_runs(["0"])
-    streams_of(None)
+    generators_of(None)
     gc.collect()
     gc.freeze()  # A collection would go through a million objects, and in a child copy their pages.
 

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from exptrain.cluster.seat import Seat
+from exptrain.cluster.launcher_environment import Seat
 from exptrain.config.changes import common_to_hosts
-from exptrain.files import write_atomically
-from exptrain.folder import Folder, RunFolder
+from exptrain.storage.folder import Folder, RunFolder
+from exptrain.system.files import write_atomically
 
 _BOOKMARKS = Path("outputs/.jobs")
 _runs_of_this_process = itertools.count()

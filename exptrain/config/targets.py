@@ -16,7 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from exptrain.config.settings import Spec, explain_value
 from exptrain.errors import ConfigError, ExptrainError, suggest
-from exptrain.failure import ChildFailed, describe
+from exptrain.system.failure import ChildFailed, describe
 
 FROM_DATA = "from_data"
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from exptrain.data.base import Data, Fitted
-from exptrain.data.download import download
+from exptrain.data.images.download import download
+from exptrain.data.images.pixels import Labelled, labelled_images
 from exptrain.data.paths import existing
-from exptrain.data.pixels import Labelled, labelled_images
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -27,7 +27,7 @@ def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None,
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
-    from exptrain.data.image_queries import built_in_queries
+    from exptrain.data.images.predictions import built_in_queries
 
     return built_in_queries(source, output, fitted, collate, channels=3, side=32)
 

@@ -10,15 +10,16 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from exptrain.config.settings import Count
-from exptrain.data import array_answers, arrays
+from exptrain.data.arrays import predictions as array_answers
+from exptrain.data.arrays import reading as arrays
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
+from exptrain.data.loading.spool import Spool
 from exptrain.data.paths import existing
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
-from exptrain.data.spool import Spool
 from exptrain.errors import ConfigError
-from exptrain.process import isolated
+from exptrain.system.process import isolated
 
 
 def read(

@@ -10,14 +10,15 @@ import psutil
 import torch
 from pydantic import Field
 
-from exptrain.data import array_answers, arrays
-from exptrain.data.array_paths import Found, find, listed
-from exptrain.data.array_targets import Meaning, interpret
-from exptrain.data.arrays import Name
+from exptrain.data.arrays import predictions as array_answers
+from exptrain.data.arrays import reading as arrays
+from exptrain.data.arrays.paths import Found, find, listed
+from exptrain.data.arrays.reading import Name
+from exptrain.data.arrays.sample_files import SampleFiles, Samples
+from exptrain.data.arrays.targets import Meaning, interpret
 from exptrain.data.base import Data, Fitted, Groups, Part
 from exptrain.data.own_parts import parts_by_name
 from exptrain.data.queries import Queries
-from exptrain.data.sample_files import SampleFiles, Samples
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 

@@ -11,16 +11,16 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from exptrain.data.base import Data, Fitted, Part
-from exptrain.data.image_files import find_images, is_folder, is_visible, load, peek
-from exptrain.data.image_queries import image_queries
-from exptrain.data.image_store import ImageStore, default_room
-from exptrain.data.image_transforms import Steps, Transform, built, transformed
+from exptrain.data.images.files import find_images, is_folder, is_visible, load, peek
+from exptrain.data.images.pixels import channel_moments, saved_moments
+from exptrain.data.images.predictions import image_queries
+from exptrain.data.images.store import ImageStore, default_room
+from exptrain.data.images.transformed import Transformed
+from exptrain.data.images.transforms import Steps, Transform, built, transformed
+from exptrain.data.loading.generators import generators_of
 from exptrain.data.own_parts import find_parts
-from exptrain.data.pixels import channel_moments, saved_moments
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
-from exptrain.data.streams import streams_of
-from exptrain.data.transformed import Transformed
 from exptrain.errors import ConfigError, suggest
 
 Side = Annotated[int, Field(ge=1, le=8192)]
@@ -155,7 +155,7 @@ def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> t
 def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
     """Finds now what would otherwise stop the run, or make its validation random."""
     first = sets[0]
-    streams = streams_of(first.steps).values()
+    streams = generators_of(first.steps).values()
     before = [stream.state() for stream in streams]
     shape = list(first.pixels(0).shape)
     if before != [stream.state() for stream in streams]:

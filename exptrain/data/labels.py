@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from exptrain.data.base import Batched, Tensors, samples_of
 from exptrain.errors import ConfigError
-from exptrain.process import isolated
+from exptrain.system.process import isolated
 
 MOST_CLASSES = 100_000
 

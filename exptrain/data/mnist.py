@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from exptrain.data.base import Data, Fitted
-from exptrain.data.download import download
+from exptrain.data.images.download import download
+from exptrain.data.images.pixels import Labelled, labelled_images
 from exptrain.data.paths import download_folder, existing
-from exptrain.data.pixels import Labelled, labelled_images
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -40,7 +40,7 @@ def read(
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
-    from exptrain.data.image_queries import built_in_queries
+    from exptrain.data.images.predictions import built_in_queries
 
     return built_in_queries(source, output, fitted, collate, channels=1, side=28)
 

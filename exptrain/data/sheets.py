@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exptrain.errors import ConfigError
-from exptrain.files import as_text, write_atomically
+from exptrain.system.files import as_text, write_atomically
 
 if TYPE_CHECKING:
     import numpy as np

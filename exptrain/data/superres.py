@@ -13,14 +13,14 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 from exptrain.data.base import Batched, Data, Fitted, Part
-from exptrain.data.image_files import as_tensor, find_images, is_folder, load, peek
+from exptrain.data.images.files import as_tensor, find_images, is_folder, load, peek
+from exptrain.data.images.quality import as_scored, psnr
 from exptrain.data.own_parts import find_parts, require_task
 from exptrain.data.paths import existing
-from exptrain.data.quality import as_scored, psnr
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
-from exptrain.files import write_atomically
+from exptrain.system.files import write_atomically
 
 Pixels = Annotated[int, Field(ge=1, le=4096)]
 

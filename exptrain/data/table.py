@@ -12,7 +12,7 @@ from exptrain.data.base import Batched, Data, Fitted, Groups
 from exptrain.data.queries import Queries
 from exptrain.data.sheets import check_table_name
 from exptrain.data.split import Splitter
-from exptrain.data.tabular import answers
+from exptrain.data.tabular import predictions as answers
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_files
 from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, decimal_mark, listed, parse_as

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from exptrain.config.groups import PACKAGED
-from exptrain.failure import is_users_file
+from exptrain.system.failure import is_users_file
 
 _NOT_COPIED = shutil.ignore_patterns("__pycache__", ".*", "starter")
 _IMPORT = re.compile(r"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)

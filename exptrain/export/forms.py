@@ -14,7 +14,7 @@ from PIL import Image
 
 from exptrain.data.tabular.options import as_list
 from exptrain.errors import ConfigError
-from exptrain.saved import SavedRun
+from exptrain.inference.saved_run import SavedRun
 from exptrain.tracking.models import Array, Column
 
 _EXAMPLE_SIDE = 64

@@ -10,7 +10,7 @@ from typing import Any
 
 from exptrain.errors import ConfigError
 from exptrain.export.forms import form_for
-from exptrain.saved import SavedRun
+from exptrain.inference.saved_run import SavedRun
 from exptrain.tracking.models import bad_request
 
 

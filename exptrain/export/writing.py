@@ -12,9 +12,9 @@ from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
 from exptrain.export import code
 from exptrain.export.served import Served
-from exptrain.folder import FORMAT, RunFolder
-from exptrain.process import isolated
-from exptrain.saved import SavedRun
+from exptrain.inference.saved_run import SavedRun
+from exptrain.storage.folder import FORMAT, RunFolder
+from exptrain.system.process import isolated
 from exptrain.tracking import models
 
 _LOADER = "exptrain.export.served"

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exptrain.failure import ChildFailed
-from exptrain.flags import StopFlag
-from exptrain.launch.cores import granted_cores
 from exptrain.launch.probe import Timing, timed
-from exptrain.process import isolated
 from exptrain.strategies.synchronous import Synchronous
-from exptrain.training import convolutions
+from exptrain.system.cores import granted_cores
+from exptrain.system.failure import ChildFailed
+from exptrain.system.flags import StopFlag
+from exptrain.system.process import isolated
 from exptrain.training.job import Job
-from exptrain.training.trial import draws_random_numbers
+from exptrain.training.prepare.trial import draws_random_numbers
+from exptrain.training.speedups import convolutions
 
 _LOADING_WORTH_A_CORE = 0.2
 _CLOSE = 0.7  # A layout with this share of the best one's speed may only have been unlucky.

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils import _pytree as trees
 
 from exptrain.data.base import Batched
-from exptrain.data.batches import BatchReader
-from exptrain.data.pickling import ArrayPickler
+from exptrain.data.loading.batches import BatchReader
+from exptrain.data.loading.pickling import ArrayPickler
 from exptrain.errors import ConfigError
-from exptrain.failure import ChildFailed, Failure
-from exptrain.launch.cores import granted_cores
-from exptrain.launch.memory import free_memory
-from exptrain.process import Channel, Child, isolated, isolated_timeout, with_messages
+from exptrain.system.cores import granted_cores
+from exptrain.system.failure import ChildFailed, Failure
+from exptrain.system.memory import free_memory
+from exptrain.system.process import Channel, Child, isolated, isolated_timeout, with_messages
 from exptrain.training.job import Job
 from exptrain.world.memory import shared_zeros
 

@@ -9,9 +9,9 @@ import torch
 
 from exptrain.cluster.hosts import Hosts
 from exptrain.errors import ConfigError
-from exptrain.launch import cores
-from exptrain.process import c_function
 from exptrain.strategies.base import Strategy
+from exptrain.system import cores
+from exptrain.system.process import c_function
 from exptrain.world.base import World
 from exptrain.world.gloo import GlooWorld
 from exptrain.world.network import NetworkWorld, TwoLevelWorld

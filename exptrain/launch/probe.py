@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from exptrain.cluster.hosts import Hosts
 from exptrain.config.settings import Spec
-from exptrain.flags import StopFlag
-from exptrain.folder import RunFolder
-from exptrain.launch.crew import Crew
-from exptrain.process import Channel
+from exptrain.launch.rank_group import RankGroup
+from exptrain.storage.folder import RunFolder
+from exptrain.system.flags import StopFlag
+from exptrain.system.process import Channel
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
 
@@ -58,6 +58,6 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
         folder, timings = RunFolder(scratch), list[Timing]()
         folder.logs.mkdir()
-        crew = Crew(job, {}, folder, stop, Hosts())
+        crew = RankGroup(job, {}, folder, stop, Hosts())
         crew.run(work, timings.append)
     return timings[0]

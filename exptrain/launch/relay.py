@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from exptrain.events import Printed
+from exptrain.storage.events import Printed
 
 
 class Relay:

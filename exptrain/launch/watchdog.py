@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from exptrain.failure import Failure, users_line
-from exptrain.flags import Pulse
-from exptrain.process import Child, descendants
+from exptrain.system.failure import Failure, users_line
+from exptrain.system.flags import Pulse
+from exptrain.system.process import Child, descendants
 
 _DUMP_SIGNAL = signal.SIGUSR1
 _DUMP_SECONDS = 0.3

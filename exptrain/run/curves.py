@@ -4,7 +4,7 @@ import io
 from collections import defaultdict
 from typing import Any
 
-from exptrain.folder import RunFolder, Summary
+from exptrain.storage.folder import RunFolder, Summary
 
 _MOST_POINTS = 2000
 _MOST_LABELS = 8

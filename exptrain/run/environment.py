@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from exptrain.launch.cores import granted_cores
+from exptrain.system.cores import granted_cores
 
 _PACKAGES = ("exptrain", "torch", "torchvision", "numpy", "hydra-core", "omegaconf", "mlflow")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.config.resolved import Config
-from exptrain.events import Metrics, Prepared
-from exptrain.folder import FORMAT, RunFolder, Summary
 from exptrain.run.environment import describe_environment
+from exptrain.storage.events import Metrics, Prepared
+from exptrain.storage.folder import FORMAT, RunFolder, Summary
 
 _TOLD = (
     *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),

@@ -13,14 +13,14 @@ from exptrain.cluster.hosts import End, Hosts
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
-from exptrain.events import Checkpoint, Ended, File, Metrics, Prepared, Printed, Standing, Tick
-from exptrain.failure import BROKEN_LINK, Failure
-from exptrain.folder import RunFolder, Summary
-from exptrain.process import Channel, Child, Done, redirect_output
 from exptrain.run.curves import draw_curves
 from exptrain.run.record import Record
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal, short_path
+from exptrain.storage.events import Checkpoint, Ended, File, Metrics, Prepared, Printed, Standing, Tick
+from exptrain.storage.folder import RunFolder, Summary
+from exptrain.system.failure import BROKEN_LINK, Failure
+from exptrain.system.process import Channel, Child, Done, redirect_output
 from exptrain.tracking.tracker import Tracker
 
 _LOOK_SECONDS = 0.1
@@ -110,9 +110,9 @@ class Runner:
         os.chdir(self._folder.home())
         # Numerical libraries size their pools as they load. Each worker sets its own threads later.
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-        from exptrain.launch.host import Host
+        from exptrain.launch.supervisor import Supervisor
 
-        Host(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
+        Supervisor(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
 
     def _follow(self, host: Child) -> Failure | ExptrainError | None:
         finished = prepared = announced = False

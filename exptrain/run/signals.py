@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from exptrain.flags import STOP_SIGNALS, StopFlag
+from exptrain.system.flags import STOP_SIGNALS, StopFlag
 
 # A wrapper may pass on the very Ctrl-C that the terminal has sent to us too.
 _SAME_KEYPRESS_SECONDS = 0.1

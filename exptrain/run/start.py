@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.cluster.hosts import Hosts
+from exptrain.cluster.launcher_environment import Seat
 from exptrain.cluster.restarts import Bookmark
-from exptrain.cluster.seat import Seat
 from exptrain.config.amend import amend
 from exptrain.config.changes import (
     difference_between_hosts,
@@ -19,11 +19,11 @@ from exptrain.config.changes import (
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, TrainingError
-from exptrain.folder import FORMAT, RunFolder, Summary
+from exptrain.run.multi_host import mistakes_shared, run_together, seat_for
 from exptrain.run.record import first_summary
 from exptrain.run.runner import Runner
 from exptrain.run.signals import Signals
-from exptrain.run.together import mistakes_shared, run_together, seat_for
+from exptrain.storage.folder import FORMAT, RunFolder, Summary
 from exptrain.tracking.address import tracking_uri, uri_on_return
 
 

@@ -12,8 +12,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
 from exptrain.config.settings import Settings
-from exptrain.events import Metrics, Prepared
-from exptrain.folder import Summary
+from exptrain.storage.events import Metrics, Prepared
+from exptrain.storage.folder import Summary
 
 _PLAIN_LINE_SECONDS = 30
 _MUCH_LOADING = 0.25

@@ -6,9 +6,9 @@ A rank has one model, which its learners use in turn, so memory follows the rank
 import torch
 
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, saved_buffers, statistics_of
+from exptrain.strategies.weighted_average import Drift, saved_buffers, statistics_of
 from exptrain.training.feed import Batch
-from exptrain.training.schedule import Setting
+from exptrain.training.optim.schedule import Setting
 from exptrain.training.worker import Worker
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from exptrain.training.job import Job
-from exptrain.training.optimization import Optimization
+from exptrain.training.optim.optimization import Optimization
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from exptrain.errors import ConfigError
-from exptrain.strategies.drift import Drift, statistics_of
 from exptrain.strategies.replicated import ReplicatedUpdate
 from exptrain.strategies.synchronous import Synchronous
+from exptrain.strategies.weighted_average import Drift, statistics_of
 from exptrain.training.job import Job
-from exptrain.training.optimization import Optimization
+from exptrain.training.optim.optimization import Optimization
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 

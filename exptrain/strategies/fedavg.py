@@ -11,13 +11,13 @@ from pydantic import Field
 from exptrain import seeds
 from exptrain.config.settings import Count, Positive
 from exptrain.errors import ConfigError
-from exptrain.events import File
+from exptrain.storage.events import File
 from exptrain.strategies.averaging import Averaging
 from exptrain.strategies.partition import Partition, make_clients
 from exptrain.training.evaluation import measure
 from exptrain.training.job import Job
+from exptrain.training.optim.schedule import Setting
 from exptrain.training.progress import crossed
-from exptrain.training.schedule import Setting
 from exptrain.training.weights import as_bytes, snapshot
 from exptrain.training.worker import Worker
 from exptrain.world.base import World

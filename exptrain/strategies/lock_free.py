@@ -9,8 +9,8 @@ from torch import Tensor
 
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, statistics_of
 from exptrain.strategies.flat import ALIGNMENT, Addresses, move_to_shared_memory
+from exptrain.strategies.weighted_average import Drift, statistics_of
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
 from exptrain.world.base import World

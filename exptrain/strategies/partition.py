@@ -11,7 +11,7 @@ from exptrain import seeds
 from exptrain.data.base import Data, Part
 from exptrain.data.labels import read_labels
 from exptrain.errors import ConfigError
-from exptrain.events import safe_name
+from exptrain.storage.events import safe_name
 
 Partition = Literal["iid", "contiguous", "dirichlet", "group"]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from exptrain.strategies.flat import flat_zeros_like
 from exptrain.training.job import Job
-from exptrain.training.optimization import Optimization, OptimizerState
+from exptrain.training.optim.optimization import Optimization, OptimizerState
 from exptrain.training.worker import Worker
 
 _UNUSED, _DENSE, _SPARSE = 0, 1, 1 << 12  # Summed over ranks, these still tell who had what.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from exptrain.strategies.flat import ALIGNMENT, Addresses, Layout, move_to_shared_memory
 from exptrain.training.job import Job
-from exptrain.training.optimization import Optimization, OptimizerState, is_element_wise
+from exptrain.training.optim.optimization import Optimization, OptimizerState, is_element_wise
 from exptrain.training.worker import Worker
 from exptrain.world.base import share
 from exptrain.world.memory import shared_zeros

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.drift import Drift, statistics_of
 from exptrain.strategies.replicated import ReplicatedUpdate
 from exptrain.strategies.sliced import SlicedUpdate, can_slice
+from exptrain.strategies.weighted_average import Drift, statistics_of
 from exptrain.training.worker import Worker
 from exptrain.world.base import World, share
 

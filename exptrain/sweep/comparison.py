@@ -12,7 +12,7 @@ from exptrain.config.groups import GROUPS
 from exptrain.config.packaged import implied_by
 from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
-from exptrain.folder import RunFolder, Summary, SweepFolder
+from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.sweep.plans import name_of
 
 _REPEATS = ("seed", "split.seed", "split.fold")

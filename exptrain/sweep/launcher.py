@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from exptrain.config.settings import Settings
 from exptrain.errors import Interrupted
-from exptrain.failure import Failure
-from exptrain.launch.cores import granted_cores, limit_cores
-from exptrain.process import Child, with_messages
+from exptrain.system.cores import granted_cores, limit_cores
+from exptrain.system.failure import Failure
+from exptrain.system.process import Child, with_messages
 
 
 def cores_wanted(settings: Settings) -> int | None:

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from exptrain.config.resolved import Config
-from exptrain.folder import RunFolder, SweepFolder
 from exptrain.run.start import run_in_sweep
+from exptrain.storage.folder import RunFolder, SweepFolder
 
 
 def train_planned(

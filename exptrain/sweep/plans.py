@@ -54,7 +54,7 @@ def import_once() -> None:
     """Runs are forked from this process, so what it imports here they need not import again."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     importlib.import_module("exptrain.training.device").keep_cuda_forkable()
-    for module in ("exptrain.launch.host", "matplotlib.figure", "matplotlib.backends.backend_agg"):
+    for module in ("exptrain.launch.supervisor", "matplotlib.figure", "matplotlib.backends.backend_agg"):
         importlib.import_module(module)
 
 
@@ -63,7 +63,7 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
     import torch
 
     from exptrain.data.paths import existing
-    from exptrain.training.param_groups import general_options
+    from exptrain.training.optim.param_groups import general_options
 
     seen = set()
     for name, config in named:

@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from exptrain.errors import ConfigError
-from exptrain.files import as_json, as_text, write_atomically
-from exptrain.folder import SweepFolder
 from exptrain.run.terminal import Screen, short_path
+from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison, Group, find_runs
 from exptrain.sweep.plans import name_of, short_keys
+from exptrain.system.files import as_json, as_text, write_atomically
 
 _MOST_ROWS, _MOST_CURVES, _WIDE = 40, 10, 400
 

@@ -13,7 +13,7 @@ from exptrain import seeds
 from exptrain.config.settings import Settings
 from exptrain.config.sweeps import Axis, Search
 from exptrain.errors import ConfigError
-from exptrain.folder import RunFolder, Summary, SweepFolder
+from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.tasks.choose import TASKS
 
 

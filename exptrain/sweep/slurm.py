@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.errors import ConfigError
-from exptrain.failure import Failure
-from exptrain.folder import FORMAT, SweepFolder
 from exptrain.run.terminal import short_path
-from exptrain.squeue import Job, SlurmError, ask_slurm, users_jobs
+from exptrain.storage.folder import FORMAT, SweepFolder
+from exptrain.system.failure import Failure
+from exptrain.system.squeue import Job, SlurmError, ask_slurm, users_jobs
 
 _LEDGER = "jobs/submitted.json"
 _LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize.

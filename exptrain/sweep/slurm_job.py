@@ -15,9 +15,9 @@ from submitit import JobEnvironment
 
 from exptrain.config.amend import amend
 from exptrain.errors import ExptrainError, Interrupted
-from exptrain.folder import RunFolder, SweepFolder
-from exptrain.squeue import SlurmError, ask_slurm, find_job, own_job
+from exptrain.storage.folder import RunFolder, SweepFolder
 from exptrain.sweep.member import has_read_its_data, train_planned
+from exptrain.system.squeue import SlurmError, ask_slurm, find_job, own_job
 
 T = TypeVar("T")
 

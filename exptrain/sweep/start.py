@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from exptrain.cluster.launcher_environment import Seat
 from exptrain.cluster.restarts import Bookmark
-from exptrain.cluster.seat import Seat
 from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
@@ -21,8 +21,8 @@ from exptrain.config.secrets import HIDDEN, Redactor, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.errors import ConfigError
-from exptrain.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.run.signals import Signals
+from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.sweep import plans
 from exptrain.sweep.launcher import CoreLauncher
 from exptrain.sweep.plans import Plan
@@ -213,7 +213,7 @@ def _conduct(
     signals: Signals,
     jobs: SlurmJobs,
 ) -> None:
-    from exptrain.sweep.conductor import Conductor
+    from exptrain.sweep.scheduler import Conductor
     from exptrain.sweep.search import Study
 
     conductor = Conductor(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)

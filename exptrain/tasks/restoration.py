@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from exptrain.data.quality import as_scored, psnr
+from exptrain.data.images.quality import as_scored, psnr
 from exptrain.tasks.base import Tally
 from exptrain.tasks.regression import Regression
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ExptrainError
-from exptrain.folder import RunFolder
+from exptrain.storage.folder import RunFolder
 from exptrain.tracking.address import returning_uri
 from exptrain.tracking.store import import_mlflow, open_store
 from exptrain.tracking.sync import delivered

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from exptrain.files import write_atomically
+from exptrain.system.files import write_atomically
 from exptrain.tracking.address import promise_of, sqlite_path, sqlite_uri
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError
-from exptrain.folder import Folder, SweepFolder, open_any
+from exptrain.storage.folder import Folder, SweepFolder, open_any
 from exptrain.tracking.address import returning_uri
 from exptrain.tracking.store import import_mlflow
 
@@ -23,7 +23,7 @@ def sync(path: str, given_uri: str | None = None) -> str:
 def delivered(folder: Folder, uri: str) -> str:
     """Returns the MLflow run's id."""
     import_mlflow()
-    from exptrain.tracking.dispatch import Dispatch
+    from exptrain.tracking.upload_queue import Dispatch
 
     dispatch = Dispatch(uri, log_errors=False)
     for each in (folder, *(folder.runs() if isinstance(folder, SweepFolder) else ())):
@@ -39,7 +39,7 @@ def delivered(folder: Folder, uri: str) -> str:
 
 def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> None:
     """Ends the runs that the store takes to be running, where their folders know better."""
-    from exptrain.tracking.dispatch import Dispatch
+    from exptrain.tracking.upload_queue import Dispatch
 
     dispatch = Dispatch(uri, log_errors=False)
     for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from exptrain.config.secrets import Redactor, without_login
-from exptrain.failure import Failure
-from exptrain.flags import StopFlag
-from exptrain.folder import Folder
-from exptrain.mounts import network_file_system
-from exptrain.process import Channel, Child, Done, redirect_output
-from exptrain.squeue import own_job
+from exptrain.storage.folder import Folder
+from exptrain.system.failure import Failure
+from exptrain.system.flags import StopFlag
+from exptrain.system.mounts import network_file_system
+from exptrain.system.process import Channel, Child, Done, redirect_output
+from exptrain.system.squeue import own_job
 from exptrain.tracking.address import DEFAULT_STORE, promise_of, sqlite_path, sqlite_uri
 
 _ROUND_SECONDS = 3
@@ -98,7 +98,7 @@ class Tracker:
         from exptrain.tracking.store import import_mlflow, open_store
 
         import_mlflow()
-        from exptrain.tracking.dispatch import Dispatch
+        from exptrain.tracking.upload_queue import Dispatch
 
         if sqlite_path(self._uri):
             # Making a store and the first query take seconds of a core, which is free until the workers start.

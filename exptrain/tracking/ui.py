@@ -11,7 +11,7 @@ import urllib.request
 
 from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, ExptrainError
-from exptrain.process import end_tree
+from exptrain.system.process import end_tree
 from exptrain.tracking.address import sqlite_path
 from exptrain.tracking.store import QUIET_ENVIRONMENT, open_store
 from exptrain.tracking.sync import sync_dead_runs

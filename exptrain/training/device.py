@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from exptrain.config import targets
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError
-from exptrain.process import isolated
+from exptrain.system.process import isolated
 
 CPU = torch.device("cpu")
 

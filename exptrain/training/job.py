@@ -14,16 +14,16 @@ from exptrain.config import targets
 from exptrain.config.settings import Settings
 from exptrain.config.targets import FROM_DATA
 from exptrain.data.base import Data, Fitted
-from exptrain.data.batches import BatchReader
+from exptrain.data.loading.batches import BatchReader
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
-from exptrain.process import isolated
+from exptrain.system.process import isolated
 from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.own_metrics import OwnMetrics
 from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
-from exptrain.training.fine_tuning import freeze
+from exptrain.training.prepare.fine_tuning import freeze
 
 
 @dataclass(frozen=True)

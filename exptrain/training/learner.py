@@ -9,7 +9,7 @@ from torch import Tensor
 
 from exptrain import seeds
 from exptrain.errors import TrainingError
-from exptrain.flags import Pulse
+from exptrain.system.flags import Pulse
 from exptrain.training.chain import Chain
 from exptrain.training.feed import Batch
 from exptrain.training.job import Job

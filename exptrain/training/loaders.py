@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from exptrain.config.settings import Loader
-from exptrain.data.batches import BatchReader
-from exptrain.data.pickling import ArrayPickler
-from exptrain.process import Channel, Child
+from exptrain.data.loading.batches import BatchReader
+from exptrain.data.loading.pickling import ArrayPickler
+from exptrain.system.process import Channel, Child
 
 # Only the pages that a batch touches take up memory. What does not fit goes through the pipe.
 _SLOT_BYTES = 1 << 28

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from exptrain.flags import StopFlag
+from exptrain.system.flags import StopFlag
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.learner import Learner

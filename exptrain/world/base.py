@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from exptrain.flags import Pulse
+from exptrain.system.flags import Pulse
 
 T = TypeVar("T")
 

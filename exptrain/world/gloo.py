@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from exptrain.flags import Pulse
+from exptrain.system.flags import Pulse
 from exptrain.world.base import World
 
 T = TypeVar("T")

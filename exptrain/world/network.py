@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from exptrain.errors import TrainingError
-from exptrain.failure import BROKEN_LINK
-from exptrain.flags import Pulse
+from exptrain.system.failure import BROKEN_LINK
+from exptrain.system.flags import Pulse
 from exptrain.world.base import World
 from exptrain.world.gloo import Gloo
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from exptrain.cluster.seat import Seat, first_node
+from exptrain.cluster.launcher_environment import Seat, first_node
 from tests import mine, plain
 from tests.cluster.jobs import home, outputs, runs_of, statuses, tasks
 from tests.cluster.network import needs_namespaces, network

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from exptrain.launch.cores import granted_cores
+from exptrain.system.cores import granted_cores
 from tests import mine
 from tests.cluster.network import needs_namespaces
 from tests.cluster.slurm import needs_slurm, running_slurm
@@ -112,7 +112,7 @@ def test_a_job_that_is_refused_or_dies_is_reported_and_a_recipes_launcher_is_kep
 def test_a_run_whose_lock_cannot_be_seen_from_here_lives_as_long_as_its_job(slurm):
     folder = train(*own(), "hydra.run.dir=run").dir
     holder = "with RunFolder('run').locked(): print(flush=True); time.sleep(100)"
-    script = f"import time; from exptrain.folder import RunFolder\n{holder}"
+    script = f"import time; from exptrain.storage.folder import RunFolder\n{holder}"
     job = slurm.start("srun", "--unbuffered", sys.executable, "-c", script, stdout=subprocess.PIPE)
     job.stdout.readline()
     (folder / "summary.json").write_text(json.dumps(Run(folder).summary | {"status": "running"}))

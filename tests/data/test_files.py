@@ -13,10 +13,11 @@ import exptrain
 from examples import make_signals
 from exptrain import cli
 from exptrain.config.settings import Split
-from exptrain.data import arrays, files
+from exptrain.data import files
+from exptrain.data.arrays import reading as arrays
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
-from exptrain.saved import SavedRun
+from exptrain.inference.saved_run import SavedRun
 from tests.harness import assert_close, refusal, train, under
 
 X = torch.randn(30, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

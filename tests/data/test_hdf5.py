@@ -12,12 +12,12 @@ from examples import make_sequences
 from exptrain import cli
 from exptrain.config.settings import Split
 from exptrain.data import hdf5
-from exptrain.data.hdf5_rows import Stored
+from exptrain.data.hdf5.rows import Stored
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, TrainingError
+from exptrain.inference.saved_run import SavedRun
 from exptrain.models.cnn import CNN
 from exptrain.models.torchvision import classifier
-from exptrain.saved import SavedRun
 from tests.harness import SHARED, assert_close, refusal, train, under
 
 X = np.random.default_rng(0).normal(size=(1003, 12))

@@ -14,7 +14,7 @@ from exptrain import cli
 from exptrain.config.settings import Split
 from exptrain.data import cifar10, image_folder, mnist
 from exptrain.data.base import Fitted
-from exptrain.data.image_files import load, peek
+from exptrain.data.images.files import load, peek
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.models.torchvision import classifier

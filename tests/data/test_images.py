@@ -11,7 +11,7 @@ import torch
 
 from exptrain.config.settings import Split
 from exptrain.data import cifar10, mnist
-from exptrain.data.batches import BatchReader
+from exptrain.data.loading.batches import BatchReader
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from tests.harness import needs_fashion_mnist, train

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from exptrain import cli
-from exptrain.process import isolated
+from exptrain.system.process import isolated
 from tests import mine
 from tests.harness import Command, own, train, wait_until
 from tests.tracking.servers import free_port

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import exptrain
-from exptrain.launch import auto, cores
+from exptrain.launch import auto
+from exptrain.system import cores
 from tests import mine, plain
 from tests.harness import Run, assert_close, own, train
 

@@ -1,6 +1,6 @@
 import re
 
-from exptrain.launch.memory import cgroup_rooms
+from exptrain.system.memory import cgroup_rooms
 from tests.harness import own, refusal, train, under
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset
 
-from exptrain.launch import cores
+from exptrain.system import cores
 from tests import mine
 from tests.harness import ROOT, STRATEGIES, Command, Run, own, train, under, wait_until
 

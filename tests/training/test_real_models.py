@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import exptrain
-from exptrain.saved import SavedRun
+from exptrain.inference.saved_run import SavedRun
 from tests import mine, plain
 from tests.harness import STRATEGIES, Run, assert_close, own, refusal, train, under
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from exptrain.flags import Pulse
-from exptrain.process import Child
+from exptrain.system.flags import Pulse
+from exptrain.system.process import Child
 from exptrain.world.gloo import GlooWorld
 from exptrain.world.shm import SharedMemoryWorld
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from exptrain.data.base import Batched, Groups
 from exptrain.data.split import Splitter
-from exptrain.data.tabular.answers import UNUSED
 from exptrain.data.tabular.inputs import Inputs, carried_forward
+from exptrain.data.tabular.predictions import UNUSED
 from exptrain.data.tabular.series import Series
 from exptrain.data.tabular.targets import Targets
 from exptrain.errors import ConfigError

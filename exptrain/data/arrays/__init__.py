@@ -1,0 +1,1 @@
+"""What the readers of `.pt`, `.npz` and HDF5 files share."""

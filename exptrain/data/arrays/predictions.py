@@ -1,0 +1,155 @@
+"""Predicting from arrays: what the model is called with, and its answers as a table or as arrays."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from exptrain.data import sheets
+from exptrain.data.base import Fitted
+from exptrain.data.queries import Queries
+from exptrain.errors import ConfigError
+from exptrain.system.files import write_atomically
+
+BATCH_SIZE = 64
+_HDF5 = (".h5", ".hdf5")
+_SUFFIXES = (*sheets.SUFFIXES, ".npy", ".npz", ".pt", *_HDF5)
+_MOST_COLUMNS = 16_000
+
+
+def check_output(output: Path) -> None:
+    if output.suffix.lower() not in _SUFFIXES:
+        raise ConfigError(f"--output {output}: the name must end in one of {', '.join(_SUFFIXES)}.")
+
+
+def input_record(shape: Sequence[int] | None, is_float: bool, *, is_fixed: bool = True) -> dict[str, Any]:
+    """What a run saves of its inputs. `input_shape` is None where the model may take others than the example's."""
+    example = None if shape is None else list(shape)
+    return {"input_shape": example if is_fixed else None, "example_shape": example, "float_inputs": is_float}
+
+
+def queries(
+    batches: Iterable[np.ndarray],
+    output: Path,
+    fitted: Fitted,
+    *,
+    collate: bool,
+    names: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> Queries:
+    """`names` tell the samples apart; without them, their row numbers do."""
+    shape, counts = fitted.preprocessing.get("input_shape"), []
+
+    def inputs() -> Iterator[Tensor]:
+        for batch in batches:
+            tensor = torch.from_numpy(np.array(batch if shape is None else batch.reshape(len(batch), *shape)))
+            if fitted.preprocessing.get("float_inputs") and not tensor.is_floating_point():
+                tensor = tensor.double()
+            for piece in [tensor] if collate else tensor:
+                counts.append(len(tensor) if collate else None)
+                yield piece
+
+    def write(answers: Iterable[Tensor]) -> int:
+        pieces = (_by_sample(answer.numpy(), counts.pop()) for answer in answers)
+        if output.suffix.lower() in _HDF5:
+            return _write_hdf5(pieces, output, fitted, names)
+        return _write_at_once(list(pieces), output, fitted, names)
+
+    return Queries(inputs(), write, list(notes))
+
+
+def _by_sample(answer: np.ndarray, count: int | None) -> np.ndarray:
+    if count in (None, 1):  # A model may or may not give a lone sample a batch dimension.
+        return answer if answer.shape[:1] == (1,) else answer[None]
+    if answer.shape[:1] != (count,):
+        raise ConfigError(f"The model's output for {count} inputs has the shape {list(answer.shape)}, not a row each.")
+    return answer
+
+
+def _decided(answers: np.ndarray, fitted: Fitted) -> dict[str, np.ndarray]:
+    if fitted.task == "classification":
+        classes, chosen = fitted.classes or range(answers.shape[1]), answers.argmax(1)
+    elif fitted.task == "binary":
+        classes, chosen = fitted.classes or [0, 1], (answers > 0.5).astype(np.int64)
+    else:
+        return {"prediction": answers}
+    return {"prediction": np.array(classes)[chosen], "probabilities": answers}
+
+
+def _write_at_once(pieces: list[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
+    suffix, content = output.suffix.lower(), io.BytesIO()
+    count, about = sum(map(len, pieces)), _about(fitted, names)
+    is_ragged = len({piece.shape[1:] for piece in pieces}) > 1
+    if is_ragged and suffix != ".pt":
+        raise _ragged(output)
+    if is_ragged:
+        each = [_decided(piece, fitted) for piece in pieces]
+        torch.save({key: [row for one in each for row in _for_torch(one[key])] for key in each[0]} | about, content)
+    elif suffix in sheets.SUFFIXES:
+        return _write_table(np.concatenate(pieces), output, fitted, names)
+    else:
+        arrays = _decided(np.concatenate(pieces), fitted)
+        if suffix == ".pt":
+            torch.save({key: _for_torch(array) for key, array in arrays.items()} | about, content)
+        elif suffix == ".npz":
+            np.savez(content, **(arrays | about))  # type: ignore[arg-type]
+        else:
+            np.save(content, arrays["prediction"])
+    write_atomically(output, content.getvalue())
+    return count
+
+
+def _write_table(answers: np.ndarray, output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
+    import pandas as pd
+
+    if answers[0].size * (2 if fitted.task == "binary" else 1) > _MOST_COLUMNS:
+        raise ConfigError(f"--output {output}: that would be over {_MOST_COLUMNS:,} columns. Write .npz, .pt or .h5.")
+    first = {"row": range(len(answers))} if names is None else {"name": names}
+    columns = sheets.answer_columns(answers, fitted.task, fitted.classes, "prediction")
+    return sheets.write_table(pd.DataFrame(first | columns), output)
+
+
+def _write_hdf5(pieces: Iterable[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
+    """A batch at a time, so the answers may be larger than memory."""
+    import h5py
+
+    def storable(array: np.ndarray) -> np.ndarray:
+        return array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
+
+    count, temporary = 0, output.with_name(f".{output.name}.{os.getpid()}.tmp")
+    try:
+        with h5py.File(temporary, "w") as file:
+            for key, values in _about(fitted, names).items():
+                file[key] = storable(np.array(values))
+            for piece in pieces:
+                for key, array in _decided(piece, fitted).items():
+                    row = array.shape[1:]
+                    if key not in file:
+                        chunks = (max((1 << 16) // array[:1].nbytes, 1), *row)
+                        file.create_dataset(key, (0, *row), storable(array).dtype, maxshape=(None, *row), chunks=chunks)
+                    if file[key].shape[1:] != row:
+                        raise _ragged(output)
+                    file[key].resize(count + len(piece), axis=0)
+                    file[key][count:] = storable(array)
+                count += len(piece)
+        temporary.replace(output)
+    finally:
+        temporary.unlink(missing_ok=True)
+    return count
+
+
+def _about(fitted: Fitted, names: Sequence[str] | None) -> dict[str, Any]:
+    return {key: list(values) for key, values in (("names", names), ("classes", fitted.classes)) if values}
+
+
+def _for_torch(array: np.ndarray) -> Any:
+    return array.tolist() if array.dtype.kind == "U" else torch.from_numpy(array)
+
+
+def _ragged(output: Path) -> ConfigError:
+    return ConfigError(f"--output {output}: the model's answers differ in shape. Write .pt, which holds a list.")

@@ -1,0 +1,144 @@
+"""One pass over a folder of samples, which checks each file and keeps them all if they fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from exptrain.data.arrays import reading as arrays
+from exptrain.data.arrays.paths import Found
+from exptrain.data.arrays.targets import as_words
+from exptrain.data.base import Batched
+from exptrain.errors import ConfigError
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+_ROLES = ("input", "target")
+_GLIMPSE_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class SampleFiles:
+    found: Found
+    inputs: str | None
+    targets: str | None
+    dtype: torch.dtype
+
+    def __len__(self) -> int:
+        return len(self.found.names)
+
+    def path(self, row: int) -> str:
+        return f"{self.found.folder}/{self.found.names[row]}"
+
+    def read(self, row: int) -> Pair:
+        with arrays.named(path := self.path(row)):
+            content = arrays.load(path)
+            values = arrays.as_array(arrays.pick(content, "inputs", self.inputs), "input")
+            target = arrays.as_array(arrays.pick(content, "targets", self.targets), "target")
+            is_text = target.dtype.kind in "SU"
+            target = as_words(target) if is_text else arrays.as_numbers(target, self.dtype, "target")
+            return arrays.as_numbers(values, self.dtype, "input"), target
+
+
+class Column:
+    """The inputs or the targets of all samples: one array while their shapes agree, and else a list."""
+
+    def __init__(self, first: np.ndarray, count: int, dtype: torch.dtype) -> None:
+        self.shape: tuple[int, ...] | None = first.shape
+        self.dtype, self._floats, self._count = first.dtype, arrays.floats(dtype), count
+        self.held: np.ndarray | list[np.ndarray] | None = None
+        self.nbytes = first.nbytes * count
+        """What holding all would take, as far as is known."""
+
+    def hold(self) -> None:
+        assert self.shape is not None
+        self.held = np.zeros((self._count, *self.shape), self.dtype)
+
+    def add(self, row: int, array: np.ndarray) -> None:
+        if array.dtype != self.dtype:  # A list of whole numbers in one file must not cut off another's fractions.
+            dtype = self._floats if "f" in (array.dtype.kind, self.dtype.kind) else np.result_type(self.dtype, array)
+            self.nbytes, self.dtype = self.nbytes * dtype.itemsize // self.dtype.itemsize, dtype
+            if isinstance(self.held, np.ndarray):
+                self.held = self.held.astype(dtype, copy=False)
+        if self.shape is not None and array.shape != self.shape:
+            self.shape, self.nbytes = None, self.nbytes * row // self._count
+            if self.held is not None:
+                self.held = [np.array(earlier) for earlier in self.held[:row]]
+        self.nbytes += array.nbytes if self.shape is None else 0
+        if isinstance(self.held, list):
+            self.held.append(array)
+        elif self.held is not None:
+            self.held[row] = array
+
+
+class Samples(Batched):
+    """Forked workers never write to what is held, so they share one copy of it."""
+
+    def __init__(self, files: SampleFiles, budget: int, *, same_shape: bool) -> None:
+        self.files, first = files, files.read(0)
+        self.inputs, self.targets = (Column(array, len(files), files.dtype) for array in first)
+        are_labels = first[1].size == 1
+        large = [self.inputs] if are_labels else [self.inputs, self.targets]
+        if are_labels:
+            self.targets.hold()
+        if self.nbytes <= budget:
+            for column in large:
+                column.hold()
+        for row in range(len(files)):
+            pair = files.read(row)
+            for role, column, array, model in zip(_ROLES, (self.inputs, self.targets), pair, first, strict=True):
+                array = array.reshape(model.shape) if array.size == model.size == 1 else array
+                self._check_alike(row, role, array, model, same_shape)
+                column.add(row, array)
+            if self.nbytes > budget:
+                for column in large:
+                    column.held = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.inputs.nbytes + self.targets.nbytes
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        pairs = [self.files.read(row) for row in rows.tolist()] if self.inputs.held is None else []
+        tensors = []
+        for place, column in enumerate((self.inputs, self.targets)):
+            if isinstance(column.held, np.ndarray):
+                values = column.held[rows.numpy()]
+            else:
+                each = [pair[place] for pair in pairs] if column.held is None else [column.held[row] for row in rows]
+                values = np.stack(each).astype(column.dtype, copy=False)
+            tensors.append(torch.from_numpy(values))
+        return tuple(tensors)
+
+    def replace_targets(self, codes: np.ndarray) -> None:
+        self.targets.held, self.targets.shape = codes, ()
+
+    def some_targets(self) -> np.ndarray:
+        """All if each is one value; else the first, which are enough to tell the task."""
+        if isinstance(self.targets.held, np.ndarray) and self.targets.held[0].size == 1:
+            return self.targets.held
+        glimpse = list(self._first_targets())
+        return np.stack(glimpse) if self.targets.shape else np.concatenate([one.ravel() for one in glimpse])[None]
+
+    def _first_targets(self) -> Iterator[np.ndarray]:
+        spent, held = 0, self.targets.held
+        for row in range(min(len(self), 1000)):
+            target = self.files.read(row)[1] if held is None else held[row]
+            yield target
+            if (spent := spent + target.nbytes) > _GLIMPSE_BYTES:
+                return
+
+    def _check_alike(self, row: int, role: str, array: np.ndarray, model: np.ndarray, same_shape: bool) -> None:
+        if (array.dtype.kind == "U") != (model.dtype.kind == "U"):
+            ours, theirs = ("text" if one.dtype.kind == "U" else "numeric" for one in (array, model))
+            raise ConfigError(f"{self.files.path(row)}: the {role} is {ours}, but {theirs} in {self.files.path(0)}.")
+        if same_shape and array.shape != model.shape:
+            raise ConfigError(
+                f"{self.files.path(row)}: the {role} has the shape {list(array.shape)}, but {list(model.shape)} in "
+                f"{self.files.path(0)}. Samples that differ in shape need strategy=pool and a model of your own."
+            )

@@ -1,0 +1,55 @@
+"""Image files, decoded once. Those that fit stay in memory, and the others are decoded again on demand."""
+
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch import Tensor
+
+from exptrain.data.images.files import load
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class ImageStore:
+    def __init__(self, files: list[Path], channels: int, size: tuple[int, int] | None, room: int) -> None:
+        self.files, self.channels, self.size = files, channels, size
+        # One block, because each forked worker would copy the pages of many small objects.
+        self._bytes = bytearray()
+        places: list[tuple[int, int, int]] = []
+        for row, file in enumerate(files):
+            image = load(file, channels, size)
+            if row == len(places) and self.held_bytes + channels * image.width * image.height <= room:
+                places.append((self.held_bytes, image.width, image.height))
+                self._bytes += image.tobytes()
+        self._places = np.array(places)
+        self.on_demand = len(files) - len(places)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._bytes)
+
+    def name(self, row: int) -> Path | str:
+        return self.files[row]
+
+    def image(self, row: int) -> Image.Image:
+        if row >= len(self._places):
+            return load(self.files[row], self.channels, self.size)
+        start, width, height = self._places[row].tolist()
+        content = bytes(memoryview(self._bytes)[start : start + self.channels * width * height])
+        return Image.frombytes("L" if self.channels == 1 else "RGB", (width, height), content)
+
+    def stacked(self) -> Tensor:
+        """All images, without a copy. They must be in memory, and of one `size`."""
+        assert self.size and not self.on_demand
+        pixels = torch.frombuffer(self._bytes, dtype=torch.uint8)
+        return pixels.view(-1, *self.size, self.channels).permute(0, 3, 1, 2)
+
+
+def default_room() -> int:
+    """A quarter of the memory that the machine, or the container, has."""
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.is_file() else ""
+    total: int = psutil.virtual_memory().total
+    return min(total, int(limit) if limit.isdigit() else total) // 4

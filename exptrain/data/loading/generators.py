@@ -1,0 +1,75 @@
+"""The random generators that a user's data set may draw from."""
+
+import itertools
+import random
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from exptrain.system.failure import is_users_file
+
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_DEEPEST = 5
+_LONGEST_LIST = 64
+_is_users: dict[str, bool] = {}
+
+
+class Stream(NamedTuple):
+    seed: Callable[[int], Any]
+    state: Callable[[], Any]
+
+
+def generators_of(dataset: Any) -> dict[str, Stream]:
+    """By name: the global generators, those that the data set holds, and those at the top of the user's modules."""
+    found = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "random": random._inst}  # type: ignore[attr-defined]
+    held = [item for value in attributes(dataset) for item in (value, *vars(type(value)).values())]
+    found |= {f"attribute {n}": value for n, value in enumerate(v for v in held if type(v) in _GENERATORS)}
+    for module_name in _users_modules():
+        members = getattr(sys.modules.get(module_name), "__dict__", {})
+        found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
+    names = {id(value): name for name, value in reversed(found.items())}
+    return {name: _as_stream(value) for name, value in found.items() if names[id(value)] == name}
+
+
+def _users_modules() -> list[str]:
+    """Each module is looked at once: there are thousands, and in a forked process a look copies their pages."""
+    for name in sys.modules.keys() - _is_users.keys():
+        module = sys.modules[name]
+        _is_users[name] = type(module) is ModuleType and (
+            name == "__main__" or is_users_file(vars(module).get("__file__"))
+        )
+    return sorted(itertools.compress(_is_users, _is_users.values()))
+
+
+def attributes(value: Any, depth: int = 0, seen: set[int] | None = None) -> Iterator[Any]:
+    """`value` and what it holds, not following the long lists that hold the samples themselves."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or depth > _DEEPEST or isinstance(value, type | ModuleType):
+        return
+    seen.add(id(value))
+    yield value
+    held = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+    if len(held) <= _LONGEST_LIST or held is not value:
+        for item in held.values() if isinstance(held, dict) else held:
+            yield from attributes(item, depth + 1, seen)
+
+
+def _as_stream(value: Any) -> Stream:
+    if isinstance(value, torch.Generator):
+        return Stream(value.manual_seed, lambda: value.get_state().numpy().tobytes())
+    if isinstance(value, np.random.RandomState):
+        return Stream(value.seed, lambda: _comparable(value.get_state(legacy=False)))
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Stream(lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: _comparable(bits.state))
+    return Stream(value.seed, value.getstate)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_comparable(item) for item in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state

@@ -1,0 +1,112 @@
+"""A job's ranks on this host: what they share is made, then they are forked and watched."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from exptrain.cluster.hosts import Hosts
+from exptrain.config import targets
+from exptrain.errors import ConfigError
+from exptrain.launch.memory import refuse_if_too_large
+from exptrain.launch.placement import make_world, place
+from exptrain.launch.relay import Relay
+from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
+from exptrain.storage.folder import RunFolder
+from exptrain.strategies.base import Strategy
+from exptrain.system.failure import ChildFailed, Failure
+from exptrain.system.flags import Pulse, StopFlag
+from exptrain.system.process import Channel, Child, Done, redirect_output, with_messages
+from exptrain.training.feed import Feed
+from exptrain.training.job import Job
+from exptrain.training.worker import Worker
+
+Work = Callable[[Worker, Channel], None]
+Listener = Callable[[Any], None]
+
+_LOOK_SECONDS = 0.25
+
+
+class RankGroup:
+    def __init__(self, job: Job, fixed: dict[str, Any], folder: RunFolder, stop: StopFlag, hosts: Hosts) -> None:
+        """`fixed` holds the strategy's arguments that a run which resumes keeps."""
+        self._job, self._folder, self._stop, self._hosts = job, folder, stop, hosts
+        self.strategy: Strategy = targets.build(job.settings.strategy.spec | fixed, "strategy", job=job)
+        if not isinstance(self.strategy, Strategy):
+            raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
+        self.placement = place(self.strategy, hosts)
+        refuse_if_too_large(self.strategy, self.placement.ranks)
+        self.world = make_world(self.strategy, self.placement, folder.path, hosts)
+        self.strategy.share(self.world)
+        self._feed = Feed(job, self.world)
+        self._pulses = [Pulse() for _ in range(self.placement.ranks)]
+
+    def run(self, work: Work, listener: Listener) -> None:
+        """Has each rank do `work`, and passes their events on until all are done, or one fails."""
+        ranks: list[Child] = []
+        try:
+            for rank in range(self.placement.ranks):
+                name = f"rank {self.placement.first_rank + rank}"
+                ranks.append(Child(name, functools.partial(self._enter, rank, work)))
+            self._watch(ranks, listener)
+            self._hosts.gather("done")  # Ending our ranks sooner might cut off what they sent last.
+        finally:
+            for child in ranks:
+                child.kill()
+
+    def _enter(self, rank: int, work: Work, channel: Channel) -> None:
+        redirect_output(self._log(rank))
+        dump_stack_on_request()
+        self.placement.pin(rank, loaders=True)
+        self._feed.start_loaders(self.placement.first_rank + rank)
+        self.placement.settle_in(rank)
+        self.world.join(rank, self._pulses[rank])
+        worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send)
+        if not self._hosts.leads:
+            relay = Relay(self._log(rank))
+            worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
+        self.strategy.join(worker)
+        work(worker, channel)
+
+    def _watch(self, ranks: list[Child], listener: Listener) -> None:
+        watchdog = Watchdog(self._pulses, self._job.settings.trainer.timeout, sees_all=self._hosts.count == 1)
+        working = list(ranks)
+        while working:
+            for child in with_messages(working, _LOOK_SECONDS):
+                event = child.receive()
+                if isinstance(event, Failure):
+                    failure = _first_cause(event, [other for other in working if other is not child], listener)
+                    if not self._hosts.leads:  # The log goes with this host's scratch folder.
+                        printed = self._log(ranks.index(child)).read_bytes()[-2000:].decode(errors="replace")
+                        failure = dataclasses.replace(failure, details=printed + failure.details)
+                    raise ChildFailed(failure)
+                if isinstance(event, Done):
+                    working.remove(child)
+                else:
+                    listener(event)
+            stuck = watchdog.stuck_rank(ranks, [ranks.index(child) for child in working])
+            if stuck is not None:
+                raise ChildFailed(watchdog.failure(ranks[stuck], self._log(stuck)))
+
+    def _log(self, rank: int) -> Path:
+        return self._folder.logs / f"rank{self.placement.first_rank + rank}.log"
+
+
+def _first_cause(failure: Failure, others: list[Child], listener: Listener) -> Failure:
+    """A rank's death breaks its peers' connections, and their complaint may reach us first.
+
+    Meanwhile what the other ranks had already sent, such as a checkpoint, is still passed on.
+    """
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline and (ready := with_messages(others, 0.05)):
+        child = ready[0]
+        event = child.receive()
+        if isinstance(event, Failure | Done):
+            others.remove(child)
+        else:
+            listener(event)
+        if isinstance(event, Failure) and event.death and not failure.death:
+            failure = event
+    return failure

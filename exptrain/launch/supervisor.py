@@ -1,0 +1,180 @@
+"""The host: the process that builds and checks the job once, and forks the ranks from it."""
+
+import contextlib
+import dataclasses
+import json
+import resource
+import time
+from typing import Any
+
+import torch
+
+from exptrain import loop
+from exptrain.cluster.hosts import Hosts
+from exptrain.config import targets
+from exptrain.config.changes import refuse_changes
+from exptrain.config.resolved import Config
+from exptrain.errors import ConfigError
+from exptrain.launch import auto, cache
+from exptrain.launch.rank_group import RankGroup
+from exptrain.storage.events import Ended, Prepared
+from exptrain.storage.folder import RunFolder
+from exptrain.system.flags import StopFlag
+from exptrain.system.process import Channel, isolated, isolated_timeout
+from exptrain.training.checkpoint import Checkpointer, Saved, newest_whole
+from exptrain.training.job import Job, build_job
+from exptrain.training.optim.schedule import refuse_short_schedule
+from exptrain.training.prepare.fine_tuning import start_from_saved
+from exptrain.training.prepare.fingerprint import differences, fingerprint, refuse_other_data
+from exptrain.training.prepare.trial import tried
+from exptrain.training.progress import Progress
+from exptrain.training.speedups.compiling import backend_for
+from exptrain.training.weights import snapshot
+from exptrain.training.worker import Worker
+
+_LEAST_TRIAL_SECONDS = 10  # A first step loads libraries, and is slower than the rest.
+
+
+class Supervisor:
+    def __init__(
+        self, config: Config, given: dict[str, Any], folder: RunFolder, stop: StopFlag, hosts: Hosts | None = None
+    ) -> None:
+        """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
+        self._config, self._folder, self._stop, self._hosts = config, folder, stop, hosts or Hosts()
+        _allow_most_files()
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(True)  # A calling program may have turned it off.
+
+        isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
+        job = build_job(config.settings, given)
+        self._saved = self._hosts.from_leader(lambda: self._last_checkpoint(job.notes))
+        if self._saved:
+            with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
+                job.model.load_state_dict(self._saved.pop("weights"))
+        elif config.settings.trainer.weights and self._hosts.leads:
+            job.notes.append(start_from_saved(job.model, config.settings.trainer))
+        self._job = tried(job)
+        self._fingerprint = (
+            isolated(lambda: fingerprint(self._job, folder.path)) if config.settings.trainer.check_data else {}
+        )
+        if (folder.path / "fingerprint.json").exists():
+            refuse_other_data(folder.read("fingerprint.json")["marks"], self._fingerprint)
+        if self._hosts.count > 1:
+            self._agree_with_leader()
+
+        if config.settings.data.get("cache"):
+            cache.fill_caches(self._job)
+        self._backend = backend_for(self._job)
+        self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
+        self._job = self._with_layout(self._with_precision(self._job))
+        # Where the number of learners followed the workers, it stays what it was.
+        fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
+        self._crew = RankGroup(self._job, fixed, folder, stop, self._hosts)
+        refuse_short_schedule(self._job, self._crew.strategy.steps_per_epoch)
+
+    def run(self, runner: Channel) -> None:
+        self._hosts.gather("ready")  # A run that any host refuses must not begin.
+        runner.send(self._prepared())
+        runner.receive()  # The runner has opened the run, and allows training.
+        self._crew.run(self._train, runner.send)
+
+    def _train(self, worker: Worker, channel: Channel) -> None:
+        job, strategy = self._job, self._crew.strategy
+        if self._backend:
+            job.model.compile(backend=self._backend)
+        progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
+        checkpoints = Checkpointer(worker, strategy, progress, self._config.stored, self._chosen)
+        if self._saved:
+            checkpoints.restore(self._saved)
+        finished = loop.train(worker, strategy, progress, checkpoints)
+        if worker.world.local_rank == 0:
+            channel.send(Ended(finished))
+
+    def _with_precision(self, job: Job) -> Job:
+        if job.settings.trainer.precision != "auto":
+            return job
+        if "precision" not in self._chosen:
+            precision, reason = min(self._hosts.gather(auto.fastest_precision(job, self._stop)), key=_is_mixed)
+            self._chosen["precision"] = precision
+            job.notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
+        return job.with_settings(job.settings.changed("trainer", precision=self._chosen["precision"]))
+
+    def _with_layout(self, job: Job) -> Job:
+        """A run that resumes keeps its layout, unless it is told other numbers of processes or threads."""
+        settings = job.settings
+        if settings.choices["strategy"] != "auto" or self._hosts.count > 1:
+            return job
+        told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
+        if self._chosen.get("told") != told:
+            began = time.monotonic()
+            layout, timings = auto.fastest_layout(job, self._stop)
+            self._chosen["probe_s"] = round(time.monotonic() - began, 2)
+            self._chosen |= {"told": told, "layout": dataclasses.asdict(layout), "timings": timings}
+            if len(timings) > 1 and (note := auto.what_depends_on_layout(job, layout)):
+                job.notes.append(note)
+        return auto.Layout(**self._chosen["layout"]).applied_to(job)
+
+    def _last_checkpoint(self, notes: list[str]) -> Saved | None:
+        folder = self._folder
+        saved = newest_whole(folder.checkpoints(), notes)
+        if not saved and folder.summary()["steps"]:
+            raise ConfigError(f"{folder.path} has lost its checkpoints. best.pt is kept; to train on, start a new run.")
+        if saved:
+            refuse_changes(saved["config"], self._config.stored)
+        return saved
+
+    def _agree_with_leader(self) -> None:
+        """The same data, and the same first weights, which another processor might have drawn differently."""
+        job, hosts = self._job, self._hosts
+        ours = {f"the number of {name} samples": [len(part), 0, 0] for name, part in job.data.parts()}
+        ours |= self._fingerprint
+        if found := differences(hosts.from_leader(lambda: json.loads(json.dumps(ours))), ours):
+            raise ConfigError(
+                f"The data differs from that on {hosts.names[0]}: {found[0].replace('is gone', 'is missing')}. Each "
+                "host needs a copy of the same data. If you know that it has, add trainer.check_data=false."
+            )
+        if not self._saved:
+            with targets.blamed_on(f"Taking the first weights from {hosts.names[0]}, whose model must be the same,"):
+                job.model.load_state_dict(hosts.from_leader(lambda: snapshot(job.model)))
+
+    def _prepared(self) -> Prepared:
+        job, data, crew = self._job, self._job.data, self._crew
+        task = data.task if job.settings.task.kind == "auto" else job.settings.task.kind
+        return Prepared(
+            samples={name: len(part) for name, part in data.parts()},
+            task=job.settings.task.step_name or task,
+            split=job.split,
+            parameters=sum(tensor.numel() for tensor in job.model.parameters()),
+            workers=crew.world.size,
+            hosts=self._hosts.count,
+            threads=crew.placement.threads,
+            cores=crew.placement.granted,
+            transport=crew.world.transport,
+            steps_per_epoch=crew.strategy.steps_per_epoch,
+            first_step=self._saved["step"] if self._saved else 0,
+            fingerprint=self._fingerprint,
+            preprocessing={
+                "task": task,
+                "sizes": job.sizes,
+                "classes": data.classes,
+                "data": data.preprocessing,
+            },
+            baselines=data.baselines,
+            notes=job.notes,
+            precision=job.settings.trainer.precision,
+            device="cuda" if job.device.gpus else "cpu",
+            loaders=job.settings.loader.workers,
+            layouts=self._chosen.get("timings", []),
+            probe_s=self._chosen.get("probe_s", 0.0),
+            cache_would_help=cache.would_help(job),
+        )
+
+
+def _is_mixed(choice: tuple[str, str]) -> bool:
+    return choice[0] == "bf16"
+
+
+def _allow_most_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))

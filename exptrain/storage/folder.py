@@ -1,0 +1,232 @@
+"""The folder of a run or a sweep: the truth about it, of which MLflow holds a copy."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import yaml
+from omegaconf import OmegaConf
+
+from exptrain.errors import ConfigError
+from exptrain.storage.lock_owner import is_surely_free, signed
+from exptrain.system.files import as_json, write_atomically
+
+FORMAT = 1
+CHECKPOINTS_KEPT = 2
+_LOCK_PATIENCE_SECONDS = 2  # The workers of a runner that was just killed take a moment to end.
+
+Summary = dict[str, Any]
+
+_OURS = (
+    *("summary.json", "config.yaml", "metrics.jsonl", "best.pt", "last.pt", "checkpoints", "curves.png"),
+    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json", "sweep.json"),
+)
+
+
+class Folder:
+    """What the folders of runs and of sweeps have in common."""
+
+    kind: ClassVar[str]
+    summary_name: ClassVar[str]
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.logs = self.path / "logs"
+        self._made: list[Path] = []
+
+    @classmethod
+    def create(cls, path: Path, *, renumber: bool) -> Self:
+        """With `renumber`, a name that is taken gets a number, as when two runs start in the same second."""
+        for number in itertools.count(1):
+            folder = cls(path if number == 1 else path.with_name(f"{path.name}-{number}"))
+            folder._made = [step for step in (folder.path, *folder.path.parents) if not step.exists()]
+            try:
+                folder.path.mkdir(parents=True, exist_ok=not renumber)
+                break
+            except OSError as error:
+                if not (renumber and folder.path.is_dir()):
+                    raise ConfigError(
+                        f"hydra.{cls.kind}.dir: cannot make the folder {path}: {error.strerror}."
+                    ) from None
+        return folder
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        folder = cls(path)
+        if not folder.is_ours:
+            raise ConfigError(f"{path} is not a {cls.kind}'s folder: it has no {cls.summary_name} of exptrain's.")
+        if (found := folder.summary().get("format")) != FORMAT:
+            raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
+        folder.mark_if_dead()
+        return folder
+
+    @property
+    def is_taken(self) -> bool:
+        return (self.path / self.summary_name).exists()
+
+    @property
+    def is_ours(self) -> bool:
+        """Other programs write files of that name too."""
+        summary = self.summary() if self.is_taken else None
+        return isinstance(summary, dict) and {"format", "status"} <= summary.keys()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        with held_lock(self.path, _LOCK_PATIENCE_SECONDS) as has_locks, signed(self.path / ".lock"):
+            yield has_locks
+
+    def mark_if_dead(self) -> None:
+        """A run that says that it is running, but holds no lock, was killed."""
+        if self.summary()["status"] == "running":
+            with contextlib.suppress(ConfigError, OSError), held_lock(self.path, 0.3) as has_locks:
+                if has_locks and (summary := self.summary())["status"] == "running":
+                    self.write(self.summary_name, summary | {"status": "interrupted"})
+
+    def discard(self, *written: str) -> None:
+        """Removes what was written before a refusal, and nothing else."""
+        for name in (*written, "logs/tracking.log", ".lock"):
+            (self.path / name).unlink(missing_ok=True)
+        for folder in (self.logs, *self._made):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def summary(self) -> Summary:
+        return self.read(self.summary_name)  # type: ignore[no-any-return]
+
+    def home(self) -> Path:
+        """Where the config's modules and relative paths are: where the run was started, or else here."""
+        started_in = Path(self.summary()["directory"])
+        return started_in if started_in.is_dir() else Path.cwd()
+
+    def read(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read {self.path / name}: {error}") from None
+
+    def write(self, name: str, value: Any) -> None:
+        self.write_file(name, f"{as_json(value, indent=2)}\n".encode())
+
+    def write_file(self, name: str, content: bytes) -> None:
+        (self.path / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.path / name, content)
+
+
+class RunFolder(Folder):
+    kind, summary_name = "run", "summary.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def refuse_if_used(self) -> None:
+        if self.is_taken:
+            resume = shlex.join(["exptrain", "resume", str(self.path)])
+            raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir, or go on with: {resume}")
+        # A lock without a summary is from a run that was killed as it began, and so is the config beside it.
+        left_by_us = ("config.yaml",) if (self.path / ".lock").exists() else ()
+        if taken := [name for name in _OURS if name not in left_by_us and (self.path / name).exists()]:
+            raise ConfigError(f"A run would overwrite {self.path / taken[0]}. Choose another hydra.run.dir.")
+
+    def tidy(self) -> None:
+        """Removes what a crash left half written."""
+        for pattern in (".*.tmp", "*/.*.tmp"):
+            for path in self.path.glob(pattern):
+                path.unlink()
+        with self.metrics_file.open("ab") as file:
+            file.truncate(max((end for _, end in self.metrics()), default=0))
+
+    def config(self) -> dict[str, Any]:
+        try:
+            return dict(OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml")))  # type: ignore[arg-type]
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise ConfigError(f"Cannot read {self.path / 'config.yaml'}: {error}") from None
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(config).encode())
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics_file.open("a") as file:
+            file.write(as_json(row) + "\n")
+
+    def metrics(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+        """The whole rows from a byte offset on, each with the offset of the next."""
+        with contextlib.suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                offset += len(line)
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line), offset
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return sorted((self.path / "checkpoints").glob("step-*.pt"), reverse=True)
+
+    def write_checkpoint(self, step: int, content: bytes) -> None:
+        with self.metrics_file.open("a") as file:
+            os.fsync(file.fileno())  # No checkpoint may get ahead of the record.
+        name = f"step-{step:012}.pt"
+        self.write_file(f"checkpoints/{name}", content)
+        keep = [path for path in self.checkpoints() if path.name <= name][:CHECKPOINTS_KEPT]
+        for path in set(self.checkpoints()) - set(keep):
+            path.unlink()
+
+
+class SweepFolder(Folder):
+    """Beside the runs' folders it holds a plan for each run, written before the run starts."""
+
+    kind, summary_name = "sweep", "sweep.json"
+
+    def plans(self) -> Iterator[dict[str, Any]]:
+        return (self.read(f"plans/{path.name}") for path in sorted(self.path.glob("plans/*.json")))
+
+    def plan(self, number: int) -> dict[str, Any]:
+        return self.read(f"plans/{number:05}.json")  # type: ignore[no-any-return]
+
+    def write_plan(self, plan: dict[str, Any]) -> None:
+        self.write(f"plans/{plan['number']:05}.json", plan)
+
+    def runs(self) -> list[RunFolder]:
+        """Those that have started."""
+        folders = (RunFolder(self.path / plan["dir"]) for plan in self.plans())
+        return [RunFolder.open(folder.path) for folder in folders if folder.is_taken]
+
+
+def open_any(path: str | Path) -> RunFolder | SweepFolder:
+    return SweepFolder.open(path) if SweepFolder(path).is_taken else RunFolder.open(path)
+
+
+@contextlib.contextmanager
+def held_lock(folder: Path, patience: float) -> Iterator[bool]:
+    """The sign of life: the system frees it when the last process of its holder has ended.
+
+    Yields whether getting it proves that nobody else has it.
+    """
+    try:
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+    with lock:
+        deadline, has_locks = time.monotonic() + patience, None
+        while has_locks is None:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                has_locks = True
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    has_locks = False
+                elif time.monotonic() >= deadline:
+                    raise ConfigError(f"What runs in {folder} is still alive. Stop it first.") from None
+                else:
+                    time.sleep(0.05)
+        yield is_surely_free(folder / ".lock") and has_locks

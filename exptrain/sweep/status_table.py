@@ -1,0 +1,81 @@
+"""The live table of a sweep's runs, or plain lines where there is no terminal."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from exptrain.run.terminal import Screen
+from exptrain.storage.folder import Summary
+
+_STYLES = {
+    "running": "cyan",
+    "failed": "red",
+    "finished": "green",
+    "pruned": "dim",
+    "interrupted": "yellow",
+    "queued": "dim",
+}
+_REFRESH_SECONDS = 0.5
+
+
+@dataclass
+class Line:
+    name: str
+    state: str = "queued"
+    progress: str = ""
+    error: str | None = None
+
+    def update(self, summary: Summary) -> None:
+        best = summary["best"] or {}
+        self.progress = f"epoch {summary['epochs']}  {summary['seconds']:.1f} s"
+        if best.get("value") is not None:
+            self.progress += f"  best {best['metric']} {best['value']:.4g}"
+        self.error = summary["error"]
+
+
+class Board:
+    def __init__(self, total: int) -> None:
+        self.screen, self._total = Screen(), total
+        self.lines: dict[int, Line] = {}
+        # No refreshing thread and no redirected output, because this process forks.
+        options = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
+        self._live = Live(console=self.screen, transient=True, **options) if self.screen.is_terminal else None  # type: ignore[arg-type]
+        self._drawn_at = 0.0
+
+    def count(self, state: str) -> int:
+        return sum(line.state == state for line in self.lines.values())
+
+    def announce(self, number: int) -> None:
+        if not self._live:
+            line = self.lines[number]
+            self.screen.row(
+                line.state, f"{number + 1}/{self._total}  {line.name}  {line.error or line.progress}".rstrip()
+            )
+
+    def is_due(self) -> bool:
+        return bool(self._live) and time.monotonic() - self._drawn_at > _REFRESH_SECONDS
+
+    def draw(self) -> None:
+        if not self._live:
+            return
+        counts = Counter(line.state for line in self.lines.values())
+        counts["queued"] += self._total - len(self.lines)
+        tally = ", ".join(f"{counts[state]} {state}" for state in _STYLES if counts[state])
+        table = Table("#", "run", "state", "", box=None, caption=tally, caption_justify="left")
+        # Where they do not all fit, the states that matter most come first.
+        by_state = sorted(self.lines, key=lambda number: list(_STYLES).index(self.lines[number].state))
+        for number in sorted(by_state[: max(self.screen.height - 4, 1)]):
+            line = self.lines[number]
+            cells = str(number), line.name, line.state, line.error or line.progress
+            table.add_row(*(Text(cell, no_wrap=True) for cell in cells), style=_STYLES[line.state])
+        self._live.start()
+        self._live.update(table, refresh=True)
+        self._drawn_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()

@@ -1,0 +1,35 @@
+"""How much memory this process may use."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from exptrain.system.cgroups import cgroup_folders
+
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def free_memory() -> float:
+    """What the machine, our control groups and Slurm's allocation all still allow."""
+    rooms: list[float] = [psutil.virtual_memory().available, *cgroup_rooms(cgroup_folders("memory"))]
+    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
+        rooms.append((int(megabytes) << 20) - psutil.Process().memory_info().rss)
+    return max(min(rooms), 0)
+
+
+def cgroup_rooms(folders: Iterable[Path]) -> list[int]:
+    """Cached files count as free, since the kernel drops them before it kills."""
+    rooms = []
+    for folder in folders:
+        for limit, usage, caches in _CGROUP_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - sum(int(statistics.get(name, 0)) for name in caches)
+                rooms.append(int((folder / limit).read_text()) - used)
+    return rooms

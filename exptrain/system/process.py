@@ -1,0 +1,241 @@
+"""Child processes that report to their parent and never outlive it.
+
+Children are forked, so they share the parent's imports, data and anonymous shared memory at no cost.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import gc
+import io
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+
+from exptrain.system.failure import ChildFailed, Failure
+
+T = TypeVar("T")
+
+isolated_timeout: ContextVar[float | None] = ContextVar("isolated_timeout", default=None)
+
+_PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_HARD = 2
+
+
+class Done:
+    """A child's last message when its work returned."""
+
+
+class Channel:
+    """One end of a link between processes. Plain pickle, since torch teaches `Connection.send` to use /dev/shm."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def send(self, message: Any) -> None:
+        self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        return pickle.loads(self.connection.recv_bytes())
+
+
+class Child:
+    """Runs `work(channel)` in a forked process. Its last message is `Done` or a `Failure`."""
+
+    def __init__(self, name: str, work: Callable[[Channel], None], *, sign_errors: bool = True) -> None:
+        self.name = name
+        self.exit_code: int | None = None
+        ours, theirs = Pipe()
+        parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the child has its handler back.
+        try:
+            self.pid = _fork()
+            if self.pid == 0:
+                signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if self.pid == 0:
+            ours.close()
+            _live(name if sign_errors else "", work, theirs, parent)
+        theirs.close()
+        self.channel = Channel(ours)
+
+    def send(self, message: Any) -> None:
+        # A dead child is reported by `receive`, which can say how it died.
+        with contextlib.suppress(ConnectionError):
+            self.channel.send(message)
+
+    def receive(self) -> Any:
+        """The next message, or a `Failure` if the child died first."""
+        try:
+            return self.channel.receive()
+        except (EOFError, OSError):
+            return Failure.of_exit(self.name, self._reap())
+
+    def expect(self) -> Any:
+        """The next message; a failure is raised."""
+        message = self.receive()
+        if isinstance(message, Failure):
+            raise ChildFailed(message)
+        return message
+
+    def kill(self) -> None:
+        """Ends the child and all that it started. Harmless when it has ended already."""
+        if self.exit_code is None:
+            end_tree(self.pid)
+            self._reap()
+        self.channel.connection.close()
+
+    def _reap(self) -> int:
+        if self.exit_code is None:
+            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.exit_code
+
+
+def with_messages(children: list[Child], seconds: float) -> list[Child]:
+    """Those whose `receive` would not block, waiting up to `seconds` for the first."""
+    ready = wait([child.channel.connection for child in children], seconds)
+    return [child for child in children if child.channel.connection in ready]
+
+
+def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
+    """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
+    seconds = None if may_take_long else isolated_timeout.get()
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(
+            f"no progress for {seconds:g} s (trainer.timeout). Threads started in __init__ are not forked"
+        )
+
+    def timed(channel: Channel) -> None:
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+        channel.send(work())
+
+    child = Child("the trial of the model and data", timed, sign_errors=False)
+    try:
+        if not child.channel.connection.poll(seconds and seconds + 3):  # Stuck where no exception can be raised.
+            raise ChildFailed(Failure(f"{child.name} made no progress for {seconds:g} s, which is trainer.timeout"))
+        return child.expect()  # type: ignore[no-any-return]
+    finally:
+        child.kill()
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def end_tree(pid: int) -> None:
+    """Kills a child of ours and all that it started, and waits a moment until those are gone."""
+    doomed = descendants(pid)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 2
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
+class _RedactedOutput(io.TextIOWrapper):
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        super().__init__(io.FileIO(1, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True)
+        self._redact = redact
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):  # A full disk is reported by the runner, not by a `print`.
+            super().write(self._redact(text))
+        return len(text)
+
+
+def redirect_output(log: Path, redact: Callable[[str], str] | None = None) -> None:
+    """Appends all that this process prints, from Python or from C, to `log`. Children inherit `redact`."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+    if redact or not isinstance(sys.stdout, _RedactedOutput):
+        sys.stdout = sys.stderr = _RedactedOutput(redact or str)
+
+
+def c_function(name: str) -> Any:
+    """A function of the C libraries that are loaded, or None on a system without it."""
+    return getattr(ctypes.CDLL(None), name, None)
+
+
+def _fork() -> int:
+    _flush_output()
+    # GNU OpenMP would wait, in the child, for pool threads that were not forked. The pool regrows on demand.
+    if sys.platform == "linux" and (release_threads := c_function("omp_pause_resource_all")):
+        release_threads(_OMP_PAUSE_HARD)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's general warning on fork with threads.
+        return os.fork()
+
+
+def _live(signature: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
+    channel = Channel(connection)
+    try:
+        _die_with(parent)
+        gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
+        os.register_at_fork(after_in_child=connection.close)  # Or our death would not close the link.
+        _reopen_files()
+        last: Done | Failure = Done()
+        try:
+            work(channel)
+        except BaseException as error:
+            last = Failure.of_exception(signature, error)
+        _flush_output()
+        channel.send(last)
+        # The parent ends us. Leaving by ourselves would break peers' connections and bury the cause in theirs.
+        while True:
+            channel.receive()
+    finally:
+        os._exit(1)
+
+
+def _die_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if prctl := c_function("prctl"):
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _reopen_files() -> None:
+    """Gives each file that is open for reading a position of its own; forked processes would share one."""
+    for file in psutil.Process().open_files():
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                fresh = os.open(file.path, os.O_RDONLY)
+                os.lseek(fresh, os.lseek(file.fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(fresh, file.fd, inheritable=False)
+                os.close(fresh)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,159 @@
+"""Brings one MLflow run up to date with one folder. Cut short at any point, it goes on without doubling a point."""
+
+import itertools
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag, ViewType
+
+from exptrain.config.resolved import flatten
+from exptrain.config.secrets import without_login
+from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
+from exptrain.tracking.store import experiment_id
+
+_STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_ARTIFACTS = ("best.pt", "last.pt", "config.yaml", "preprocessing.json", "curves.png")
+_METRICS_PER_BATCH, _PARAMS_PER_BATCH, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 6000
+
+
+class Courier:
+    def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
+        self._folder, self._client, self._uri = folder, client, uri
+        config, summary = folder.config(), folder.summary()
+        experiment = experiment_id(client, uri, str(config["tracking"]["experiment"]))
+        choices, sweep, tags = config["choices"], summary.get("sweep"), {}
+        name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
+        if sweep:
+            name = sweep["run_name"]
+            tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
+        self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
+        self._describe(config)
+        receipt = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
+        self._offset: int = receipt["delivered_bytes"] if receipt.get("run_id") == self.run_id else 0
+        self._status: str | None = None
+        self._delivered: Summary | None = None
+        self._write_receipt()
+
+    def deliver(self) -> None:
+        summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
+        self._deliver_metrics(summary["started"])
+        if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._delivered:
+            return
+        if summary.get("pruned"):
+            self._log(tags={"pruned": "true"})
+        if summary["error"]:
+            self._log(tags={"error": summary["error"]})
+        elif "error" in self._client.get_run(self.run_id).data.tags:
+            self._client.delete_tag(self.run_id, "error")
+        if summary["status"] == "running":
+            self._client.update_run(self.run_id, "RUNNING")
+        else:
+            self._deliver_artifacts(summary)
+            ended = round(1000 * (summary["started"] + summary["seconds"]))
+            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
+        self._status, self._delivered = summary["status"], summary | {"mlflow": None}
+        self._write_receipt()
+
+    def _describe(self, config: dict[str, Any]) -> None:
+        summary = self._folder.summary()
+        values = dict(flatten({name: value for name, value in config.items() if name != "choices"}))
+        values |= config["choices"] | {
+            name: summary[name] for name in ("task", "split", "workers") if summary.get(name)
+        }
+        # Our own classes are told by the option's name already.
+        params = {_key(name): _text(value) for name, value in values.items() if not str(value).startswith("exptrain.")}
+        # MLflow never changes a param, so a value that changed on resuming becomes a tag.
+        logged = self._client.get_run(self.run_id).data.params
+        tags = {f"resumed.{name}": value for name, value in params.items() if logged.get(name, value) != value}
+        tags["exptrain.folder"] = str(self._folder.path)
+        if (self._folder.path / "environment.json").exists():
+            tags |= self._folder.read("environment.json")
+        if "git.commit" in tags:
+            tags["mlflow.source.git.commit"] = tags["git.commit"]
+        self._log(tags=tags, params={name: value for name, value in params.items() if name not in logged})
+
+    def _log(self, tags: dict[str, str], params: dict[str, str] | None = None) -> None:
+        for kind, entity, values in (("tags", RunTag, tags), ("params", Param, params or {})):
+            entities = (entity(_key(name), _text(value)) for name, value in values.items())
+            while batch := list(itertools.islice(entities, _PARAMS_PER_BATCH)):
+                self._client.log_batch(self.run_id, **{kind: batch}, synchronous=True)  # type: ignore[arg-type]
+
+    def _deliver_metrics(self, started: float) -> None:
+        """A point's time comes from its row, and MLflow drops a point that it already has."""
+        rows = self._folder.metrics(self._offset)
+        while some := list(itertools.islice(rows, _METRICS_PER_BATCH)):
+            points = (
+                Metric(_key(name), value, round(1000 * (started + row["time"])), row["step"])
+                for row, _ in some
+                for name, value in row.items()
+                if name not in ("step", "epoch", "time") and value is not None
+            )
+            while batch := list(itertools.islice(points, _METRICS_PER_BATCH)):
+                self._client.log_batch(self.run_id, metrics=batch, synchronous=True)
+            self._offset = some[-1][1]
+            self._write_receipt()
+
+    def _deliver_artifacts(self, summary: Summary) -> None:
+        for path in (self._folder.path / name for name in _ARTIFACTS):
+            if path.exists():
+                self._client.log_artifact(self.run_id, str(path))
+        summary["mlflow"]["run_id"] = self.run_id
+        self._client.log_text(self.run_id, json.dumps(summary, indent=2), "summary.json")
+        for path in self._folder.checkpoints()[:1]:
+            with tempfile.TemporaryDirectory() as scratch:
+                # Under one name, so that a run that resumes often does not pile them up.
+                (link := Path(scratch) / "last.pt").symlink_to(path)
+                self._client.log_artifact(self.run_id, str(link), "checkpoints")
+
+    def _write_receipt(self) -> None:
+        receipt = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
+        self._folder.write("tracking.json", receipt | {"delivered_bytes": self._offset, "status": self._status})
+
+
+class SweepCourier:
+    """A sweep is a parent run, which holds the comparison and names the best run."""
+
+    def __init__(self, folder: SweepFolder, client: MlflowClient, uri: str) -> None:
+        self._folder, self._client, self._status = folder, client, None
+        summary = folder.summary()
+        tags = {"exptrain.folder": str(folder.path), "command": _text(" ".join(summary["command"]))}
+        experiment = experiment_id(client, uri, summary["experiment"])
+        self.run_id = find_or_create_run(client, experiment, summary, summary["name"], tags)
+
+    def deliver(self) -> None:
+        summary = self._folder.summary()
+        if summary["status"] == self._status:
+            return
+        if summary["status"] == "running":
+            self._client.update_run(self.run_id, "RUNNING")
+        else:
+            for path in self._folder.path.glob("comparison.*"):
+                self._client.log_artifact(self.run_id, str(path))
+            if summary["best"]:
+                self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
+            ended = round(1000 * (summary["started"] + summary["seconds"]))
+            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
+        self._status = summary["status"]
+
+
+def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, name: str, tags: dict[str, str]) -> str:
+    """Looks by a tag first, since the answer that carried a new run's id may have been lost."""
+    query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
+    for run in client.search_runs([experiment], query, ViewType.ALL, max_results=1):
+        if run.info.lifecycle_stage == "deleted":
+            client.restore_run(run.info.run_id)
+        return str(run.info.run_id)
+    tags = tags | {"exptrain.id": summary["id"], "mlflow.source.name": "exptrain", "mlflow.source.type": "LOCAL"}
+    return str(client.create_run(experiment, round(1000 * summary["started"]), tags, name[:250]).info.run_id)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./: -]|(?<![^/])\.+(?![^/])|^/|/$|/(?=/)", "_", name)[:_LONGEST_KEY]
+
+
+def _text(value: Any) -> str:
+    return str(value)[:_LONGEST_VALUE]

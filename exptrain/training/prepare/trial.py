@@ -1,0 +1,252 @@
+"""One step on a few samples in a throwaway process: it finds mistakes early, and what the model allows."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import itertools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from exptrain import seeds
+from exptrain.config.targets import blamed_on
+from exptrain.data.loading.generators import generators_of
+from exptrain.errors import ConfigError, suggest
+from exptrain.system.failure import ChildFailed
+from exptrain.system.process import isolated
+from exptrain.tasks.own_metrics import Evidence
+from exptrain.training.device import count_gpus
+from exptrain.training.job import Job, Traits
+from exptrain.training.optim.optimization import Optimization
+from exptrain.training.optim.param_groups import check_groups
+from exptrain.training.prepare.fine_tuning import is_frozen
+from exptrain.training.speedups import convolutions
+
+_SAMPLES, _SAMPLES_FOR_METRICS = 3, 16
+_ROUNDING = {"fp32": 0.02, "bf16": 0.3}
+"""Two sets of gradients that differ by more than this share are not those of one model."""
+
+
+def tried(job: Job) -> Job:
+    """The job with its traits known, and its convolutions in channels-last order if they bear it."""
+    _check_validation_is_there(job)
+    _check_device(job)
+    traits, streams, needs_dynamo = isolated(
+        lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, "torch._dynamo" in sys.modules)
+    )
+    if needs_dynamo:
+        importlib.import_module("torch._dynamo")  # Once here, not in each rank.
+    for name, reader in job.readers.items():
+        reader.drawn_from = streams[name]
+    if traits.least_batch > 1 and not job.settings.loader.collate:
+        raise ConfigError("The model's BatchNorm needs 2 samples at a time, and loader.collate=false gives it one.")
+    if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
+        raise ConfigError("The model's BatchNorm needs 2 samples in a batch. Raise trainer.batch_size.")
+    if traits.overlapping_weights and job.device.gpus:
+        raise ConfigError(
+            "Two of the model's parameters are views of the same memory, and a move to the GPU would untie them. "
+            "Use one parameter in both places, or set trainer.device=cpu."
+        )
+    if len(job.trainable()) < len(list(job.model.parameters())):
+        traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
+    if not traits.overlapping_weights and _bears_channels_last(job):
+        convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
+        traits = dataclasses.replace(traits, channels_last=True)
+    if job.settings.trainer.channels_last and not job.settings.trainer.compile:
+        convolutions.pool_first(job.model)
+    return dataclasses.replace(job, traits=traits)
+
+
+def draws_random_numbers(job: Job) -> bool:
+    def attempt() -> bool:
+        batch, count = _first_batch(job, "train")
+        streams = generators_of(job.model).values()
+        before = [stream.state() for stream in streams]
+        with contextlib.suppress(Exception):  # What fails only in training is reported by the rank that meets it.
+            job.task.loss(job.model.train(), batch, count)
+        return [stream.state() for stream in streams] != before
+
+    return isolated(attempt)
+
+
+def _check_validation_is_there(job: Job) -> None:
+    if len(job.data.val):
+        return
+    if job.settings.trainer.patience:
+        raise ConfigError("trainer.patience needs a validation part. Raise split.val.")
+    if job.settings.trainer.monitor != "val/loss":
+        raise ConfigError("trainer.monitor needs a validation part. Raise split.val.")
+    if job.settings.scheduler.interval == "validation":
+        raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
+    job.notes.append("There is no validation part, so the last model counts as the best.")
+
+
+def _check_device(job: Job) -> None:
+    if job.device.gpus:
+        count = count_gpus(required=True)  # Again, since building the model or the data may have started CUDA.
+        job.notes.append(f"Training on CUDA. This host has {count} GPU{'s' * (count > 1)}.")
+    elif job.settings.trainer.device == "auto":
+        job.notes.append("trainer.device=auto chose the CPU.")
+
+
+def _try_step(job: Job) -> Traits:
+    weights = job.trainable()
+    before = _signs_of(weights)
+    norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm) and not is_frozen(module)]
+    values_per_sample: list[int] = []
+    for norm in norms:
+        norm.register_forward_pre_hook(lambda _, inputs: values_per_sample.append(inputs[0][0, 0].numel()))
+
+    job.model.eval()
+    _backward(job)
+    traits = Traits(
+        sparse_gradients=any(tensor.grad is not None and tensor.grad.is_sparse for tensor in weights.values())
+        or any(getattr(module, "sparse", None) is True for module in job.model.modules()),
+        changes_own_weights=_signs_of(weights) != before
+        or any(getattr(module, "max_norm", None) for module in job.model.modules()),
+        overlapping_weights=_overlap(job.model),
+        sample_bytes=_sample_bytes(job),
+        least_share=2 if norms and job.settings.loader.collate else 1,
+        least_batch=2 if 1 in values_per_sample else 1,
+        mode=_mode(job, _metric_names(job)),
+    )
+    steps = job.count_batches(len(job.data.train))
+    check_groups(job.settings)
+    optimization = Optimization(dataclasses.replace(job, traits=traits), weights, steps)
+    with blamed_on("A trial step of the optimizer"):
+        optimization.step()
+    kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
+    dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
+    return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense))
+
+
+def _sample_bytes(job: Job) -> int:
+    """What autograd keeps for one more sample. The difference of two sizes leaves out what is kept only once."""
+    batch_size = job.settings.trainer.batch_size if job.settings.loader.collate else 1
+
+    def kept_for(samples: int) -> int:
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor
+
+        batch, count = _first_batch(job, "train", samples)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), job.autocast():
+            job.task.loss(job.model, batch, count)
+        return sum(sizes.values())
+
+    with contextlib.suppress(Exception):  # Sparse tensors and torch.func do not allow this way of measuring.
+        return max(kept_for(_SAMPLES) - kept_for(_SAMPLES - 1), 0) if batch_size >= _SAMPLES else 0
+    return 0
+
+
+def _overlap(model: nn.Module) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in model.parameters() if tensor.numel())
+    return any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans))
+
+
+def _moving_frozen(job: Job) -> tuple[str, ...]:
+    frozen = {name: tensor for name, tensor in job.model.named_parameters() if not tensor.requires_grad}
+    before = _signs_of(frozen)
+    for tensor in job.trainable().values():
+        tensor.detach().mul_(1.01)  # An average of weights that have not moved yet would not move either.
+    job.model.train()
+    with contextlib.suppress(ConfigError):  # What fails only in training is reported by the rank that meets it.
+        _backward(job)
+    return tuple(name for name, old, new in zip(frozen, before, _signs_of(frozen), strict=True) if old != new)
+
+
+def _signs_of(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
+    """Enough to notice a change, without the memory for a copy."""
+    return [(tensor.data_ptr(), repr(tensor.detach().sum().item())) for tensor in weights.values()]
+
+
+def _first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]:
+    rows = getattr(job.data, name).rows[: min(samples, job.batch_size_of(name))]
+    with blamed_on(f"Reading the {name} data"):
+        batch = job.readers[name].read(rows, epoch=-1)
+    return (batch, len(rows)) if job.settings.loader.collate else (batch[0], 1)
+
+
+def _backward(job: Job) -> None:
+    batch, count = _first_batch(job, "train")
+    with blamed_on("A trial of the model on the first samples"):
+        with job.autocast():
+            loss, weight = job.task.loss(job.model, batch, count)
+        if weight and loss.requires_grad:
+            loss.backward()
+
+
+def _metric_names(job: Job) -> list[str]:
+    names: list[str] = []
+    for name in ("test", "val"):
+        if len(getattr(job.data, name)):
+            batch, count = _first_batch(job, name)
+            with blamed_on(f"A trial of the model on the {name} data"), torch.no_grad(), job.autocast():
+                names = list(job.task.metrics(job.task.measure(job.model, batch, count)))
+                names += _own_metric_names(job, name) if job.own_metrics else []
+    return names
+
+
+def _own_metric_names(job: Job, part: str) -> list[str]:
+    def names_on(rows: Tensor) -> list[str]:
+        witness = functools.partial(job.own_metrics.note, evidence := Evidence(), 0)
+        for some in rows.split(max(job.batch_size_of(part) // job.settings.trainer.accumulate, 1)):
+            batch = job.readers[part].read(some, epoch=-1)
+            for piece in [batch] if job.settings.loader.collate else batch:
+                job.task.measure(job.model, piece, len(some), witness)
+        return list(job.own_metrics.values([evidence]))
+
+    rows = getattr(job.data, part).rows
+    try:
+        return names_on(rows[:: -(-len(rows) // _SAMPLES_FOR_METRICS)])
+    except (ValueError, ZeroDivisionError):  # A few samples may lack a class, which is no mistake of the user's.
+        return names_on(rows)
+
+
+def _mode(job: Job, names: list[str]) -> str:
+    trainer = job.settings.trainer
+    known = [f"val/{name}" for name in names]
+    if len(job.data.val) and trainer.monitor not in known:
+        raise ConfigError(
+            f"trainer.monitor={trainer.monitor} is not one of this task's validation metrics. "
+            f"{suggest(trainer.monitor, known)}"
+        )
+    name = trainer.monitor.removeprefix("val/")
+    mode = trainer.mode or job.own_metrics.mode_of(name) or job.task.modes.get(name)
+    if mode is None:
+        raise ConfigError(f"Say whether {trainer.monitor} should be low or high, with trainer.mode=min or max.")
+    return mode
+
+
+def _bears_channels_last(job: Job) -> bool:
+    """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it, or `as_strided` err."""
+
+    def gradients() -> list[Tensor]:
+        job.model.eval().zero_grad()
+        seeds.seed_everything(0)
+        _backward(job)
+        return [tensor.grad.to_dense() for tensor in job.trainable().values() if tensor.grad is not None]
+
+    def attempt() -> bool:
+        before = gradients()
+        convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
+        error = sum(float((new - old).norm()) for new, old in zip(gradients(), before, strict=True))
+        job.model.train()
+        _backward(job)
+        return not error > _ROUNDING.get(trainer.precision, _ROUNDING["fp32"]) * sum(
+            float(old.norm()) for old in before
+        )
+
+    trainer = job.settings.trainer
+    if not trainer.channels_last or trainer.precision == "fp64" or not convolutions.weights_of(job.model):
+        return False
+    try:
+        return isolated(attempt)
+    except ChildFailed:
+        return False
