@@ -26,6 +26,9 @@ def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None,
     return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted, augment)
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
+
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     from exptrain.data.images.predictions import built_in_queries
 

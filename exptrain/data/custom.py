@@ -81,6 +81,10 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Arrays"
+GUESSES_TASK = True  # From the first sample, which says little if the run has its own `task.step`.
+
+
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     """`source` holds the inputs as the data set would return them, one a row."""
     array_answers.check_output(output)

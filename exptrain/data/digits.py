@@ -29,6 +29,9 @@ def _digits() -> tuple[np.ndarray, np.ndarray]:
     return load_digits(return_X_y=True)  # type: ignore[no-any-return]
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
+
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     from exptrain.data.images.predictions import built_in_queries
 

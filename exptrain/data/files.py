@@ -69,6 +69,9 @@ def read(
     return Data(*parts, meaning.task, meaning.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
 
 
+REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
+
+
 def read_queries(
     source: str,
     output: Path,

@@ -84,6 +84,9 @@ def read(
     return Data(train, val, test, task, classes, preprocessing=fit, notes=notes)
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
+
 def read_queries(
     source: str,
     output: Path,

@@ -39,6 +39,9 @@ def read(
     return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, augment)
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
+
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     from exptrain.data.images.predictions import built_in_queries
 

@@ -127,6 +127,9 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.ImageToImage"
+
+
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     """The model enlarges the luma, and bicubic interpolation the colour."""
     notes: list[str] = []

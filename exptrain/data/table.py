@@ -105,6 +105,9 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Table"
+
+
 def read_queries(
     source: str,
     output: Path,

@@ -120,6 +120,9 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.TimeSeries"
+
+
 def read_queries(
     source: str,
     output: Path,

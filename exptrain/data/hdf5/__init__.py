@@ -104,6 +104,9 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
+
+
 def read_queries(
     source: str,
     output: Path,

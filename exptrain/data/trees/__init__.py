@@ -104,6 +104,9 @@ def read(
     )
 
 
+REQUEST_FORMAT = "exptrain.export.formats.Trees"
+
+
 def read_queries(
     source: str, output: Path, fitted: Fitted, encoding: str | None = None, *, collate: bool = True
 ) -> Queries:
