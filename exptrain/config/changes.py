@@ -12,11 +12,11 @@ from exptrain.config.secrets import HIDDEN
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError
 
-_OF_ONE_HOST = (
+_MAY_DIFFER_BETWEEN_HOSTS = (
     *("strategy.workers", "strategy.threads", "loader.workers", "loader.depth", "data.cache"),
     *("trainer.memory_gb", "trainer.weights", "tracking."),
 )
-_FREE = (
+_MAY_CHANGE_ON_RESUME = (
     *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
     *("loader.workers", "loader.depth", "data.cache", "tracking.uri", "tracking.enabled", "tracking.wait"),
     *("trainer.compile", "trainer.device", "trainer.accumulate", "trainer.checkpoint_every_", "trainer.log_every_"),
@@ -25,15 +25,15 @@ _FREE = (
 
 
 def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
-    """Both are configs as they are stored."""
+    """Raises if a run with the stored config `before` may not resume with `after`."""
     old, new = dict(flatten(with_later_keys(before))), dict(flatten(with_later_keys(after)))
     for key in old.keys() | new.keys():
         was, now = old.get(key), new.get(key)
-        if was == now or key.startswith(_FREE) or _was_withheld(was) or _is_moved_data(key, was, now):
+        if was == now or key.startswith(_MAY_CHANGE_ON_RESUME) or _was_not_stored(was) or _is_moved_data(key, was, now):
             continue
         if key != "trainer.epochs":
             raise ConfigError(
-                f"{key} cannot change from {was} to {now} when resuming: the result would be that of neither. "
+                f"{key} cannot change from {was} to {now} when resuming: the result would match neither setting. "
                 "Start a new run instead."
             )
         if int(now) < int(was):  # type: ignore[arg-type]
@@ -42,19 +42,20 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
 
 def common_to_hosts(config: dict[str, Any]) -> dict[str, Any]:
     """By dotted key, the settings that the hosts of one run must agree on."""
-    return {key: value for key, value in flatten(with_later_keys(config)) if not key.startswith(_OF_ONE_HOST)}
+    values = flatten(with_later_keys(config))
+    return {key: value for key, value in values if not key.startswith(_MAY_DIFFER_BETWEEN_HOSTS)}
 
 
 def paths_in(config: dict[str, Any]) -> list[str]:
     """The keys whose values name files on this host."""
     texts = ((key, value) for key, value in flatten(config) if isinstance(value, str) and value)
-    return [key for key, value in texts if key.startswith(("data.", "model.")) and _is_there(value)]
+    return [key for key, value in texts if key.startswith(("data.", "model.")) and _exists(value)]
 
 
 def difference_between_hosts(
     first: dict[str, Any], second: dict[str, Any], paths: Collection[str]
 ) -> tuple[str, Any, Any] | None:
-    """Paths may differ, since the data that they lead to is compared."""
+    """The first key that differs, with both values. Paths may differ, since the data itself is compared."""
     ours, theirs = common_to_hosts(first), common_to_hosts(second)
     for key in ours | theirs:
         is_path = key in paths or key == "data.path"
@@ -70,20 +71,20 @@ def refuse_missing_logins(settings: Settings) -> None:
 
 
 def has_more_to_do(before: dict[str, Any], after: dict[str, Any]) -> bool:
-    """Whether a run that had finished could now go further."""
+    """Whether the new config lets a finished run train on."""
     return any(before["trainer"][key] != after["trainer"][key] for key in ("epochs", "patience"))
 
 
-def _was_withheld(value: Any) -> bool:
+def _was_not_stored(value: Any) -> bool:
     return HIDDEN in str(value) or "${oc.env:" in str(value)
 
 
 def _is_moved_data(key: str, was: Any, now: Any) -> bool:
-    """The data's fingerprint then decides whether it is the same data."""
+    """A data path may change, because the fingerprint checks that it leads to the same data."""
     if not key.startswith("data.") or not isinstance(now, str) or not isinstance(was, str | None):
         return False
-    return key == "data.path" or (was is not None and _is_there(now))
+    return key == "data.path" or (was is not None and _exists(now))
 
 
-def _is_there(path: str) -> bool:
+def _exists(path: str) -> bool:
     return os.path.exists(os.path.expanduser(path)) or any(glob.iglob(path))  # noqa: PTH110, PTH111, PTH207

@@ -14,7 +14,7 @@ from exptrain.errors import ConfigError, suggest
 
 @functools.cache
 def _file(name: str) -> dict[str, Any]:
-    """What a packaged file sets, from the config's root."""
+    """The values that a packaged file sets, nested as in the whole config."""
     path = PACKAGED / f"{name}.yaml"
     if not path.is_file():
         return {}
@@ -28,7 +28,7 @@ def option_defaults(group: str, option: str | None) -> dict[str, Any]:
 
 
 def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored config, with the defaults of the general keys that releases after it have added."""
+    """Fills in the defaults of keys that were added to exptrain after this config was stored."""
     defaults = _file(PRIMARY)
     return stored | {name: defaults[name] | stored[name] for name in ("split", "task", "trainer", "loader", "tracking")}
 
@@ -44,7 +44,7 @@ def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, t
     defaults, section = option_defaults(group, option), raw.get(group)
     if not isinstance(section, dict) or section.get("_target_") == defaults.get("_target_"):
         return
-    if f"{group}._target_" not in typed:  # A file's own values cannot be told from those that it inherits.
+    if f"{group}._target_" not in typed:  # In a YAML file, set and inherited values look the same.
         return
     for name, value in defaults.items():
         is_general = name in ("_target_", "lr", "interval", "workers")
@@ -54,6 +54,9 @@ def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, t
 
 def check_arguments(settings: Settings) -> None:
     """Refuses keys that a packaged option does not have. Other targets are checked when they are built."""
+    name = settings.choices["strategy"]
+    if _file(f"strategy/{name}").get("loader", {}).get("workers") and not settings.loader.workers:
+        raise ConfigError(f"strategy={name} needs loader.workers of 1 or more. Without loaders, use strategy=single.")
     sections = {
         "data": settings.data,
         "model": settings.model,

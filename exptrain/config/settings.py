@@ -10,7 +10,7 @@ Spec = dict[str, Any]
 """A `_target_` with its arguments, checked against the target's signature when it is built."""
 
 
-def _not_a_switch(value: Any) -> Any:
+def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
@@ -25,17 +25,17 @@ def _split_size(value: Any) -> Any:
 
 
 def as_patterns(value: Any) -> list[str]:
-    """One name or a list. The layers of a `Sequential` have numbers for names."""
+    """Takes one pattern or a list. Numbers become text, since they name the layers of a `Sequential`."""
     return [str(item) for item in ([] if value is None else value if isinstance(value, list | tuple) else [value])]
 
 
 Patterns = Annotated[list[str], BeforeValidator(as_patterns)]
 Function = str | Spec
 """A dotted name, or a `_target_` with arguments."""
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+Count = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1)]
 Processes = Annotated[Count, Field(le=1024)]
-Positive = Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, allow_inf_nan=False)]
-Seed = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**32)]
+Positive = Annotated[float, BeforeValidator(_not_a_bool), Field(gt=0, allow_inf_nan=False)]
+Seed = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=0, lt=2**32)]
 SplitSize = Annotated[int | float | None, BeforeValidator(_split_size)]
 
 
@@ -73,7 +73,7 @@ class Trainer(Section):
 class Loader(Section):
     workers: Annotated[int, Field(ge=0, le=128)]
     depth: Annotated[Count, Field(le=128)] | None
-    """More unanswered requests than this could fill a pipe in both directions."""
+    """How many batches are loaded ahead. Over 128 could fill a loader's pipe both ways, and deadlock."""
     collate: bool
     collate_fn: Function | None = None
 
@@ -101,7 +101,7 @@ class Task(Section):
 
 
 class Strategy(Section):
-    """The keys that lay out processes. The others are the strategy's own arguments."""
+    """The keys that all strategies share. Any other key is an argument of the strategy's class."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -157,11 +157,11 @@ def check(config: dict[str, Any]) -> Settings:
     except ValidationError as error:
         problems = error.errors()
         raise ConfigError("\n".join(_explain(problem) for problem in problems[:5])) from None
-    _check_together(settings)
+    _check_combinations(settings)
     return settings
 
 
-def _check_together(settings: Settings) -> None:
+def _check_combinations(settings: Settings) -> None:
     split = settings.split
     if split.kind != "kfold" and (split.folds, split.fold) != (None, None):
         raise ConfigError("split.folds and split.fold apply only to split=kfold.")
@@ -175,8 +175,6 @@ def _check_together(settings: Settings) -> None:
         raise ConfigError("trainer.unfreeze makes exceptions to trainer.freeze. Add trainer.freeze='*'.")
     if settings.loader.collate_fn and not settings.loader.collate:
         raise ConfigError("loader.collate_fn does not apply where samples come one at a time: loader.collate=false.")
-    if settings.choices["strategy"] == "prefetch" and not settings.loader.workers:
-        raise ConfigError("strategy=prefetch needs loader.workers of 1 or more. Without loaders it is strategy=single.")
     if settings.loader.depth and settings.loader.depth < settings.loader.workers:
         raise ConfigError("loader.depth must be at least loader.workers, or some loaders would have nothing to do.")
     if settings.loader.depth and not settings.loader.workers:
@@ -184,7 +182,7 @@ def _check_together(settings: Settings) -> None:
 
 
 def explain_value(key: str, problem: Any) -> str:
-    """One of pydantic's complaints about a value, in the user's terms."""
+    """Turns one of pydantic's errors into a message that names the key."""
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     text = f"{key}={problem['input']}: {reason}."
     if key == "loader.collate":
