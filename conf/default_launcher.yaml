@@ -1,3 +1,3 @@
-# The default launcher. Chosen in exptrain.yaml itself, it would silently win over a recipe's.
+# Sets the default launcher. If exptrain.yaml set it directly, it would silently override a recipe's choice.
 defaults:
   - override /hydra/launcher: cores

@@ -33,5 +33,5 @@ trainer:
   batch_size: 32
   precision: fp64
   validate_every_epochs: 20
-  # With many workers, gradients are stale. Momentum or unclipped steps then overshoot and kill the ReLUs.
+  # With many workers, gradients are stale. Momentum or unclipped steps would overshoot and leave dead ReLUs.
   clip_grad_norm: 0.03

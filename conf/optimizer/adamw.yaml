@@ -1,4 +1,4 @@
-# null leaves torch's own default.
+# A value of null uses torch's default.
 _target_: torch.optim.AdamW
 lr: 0.001
 betas: null

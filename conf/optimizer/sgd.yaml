@@ -1,4 +1,4 @@
-# null leaves torch's own default.
+# A value of null uses torch's default.
 _target_: torch.optim.SGD
 lr: 0.02
 momentum: 0.9

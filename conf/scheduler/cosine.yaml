@@ -1,4 +1,4 @@
 _target_: torch.optim.lr_scheduler.CosineAnnealingLR
 interval: step
-T_max: null  # The whole run.
+T_max: null  # null means the length of the whole run.
 eta_min: null

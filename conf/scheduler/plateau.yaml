@@ -1,4 +1,4 @@
-# Follows trainer.monitor.
+# Lowers the learning rate when the metric in trainer.monitor stops improving.
 _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
 interval: validation
 factor: 0.1

@@ -1,4 +1,4 @@
-# ddp_cpu, in the layout of workers, threads and loaders that measures fastest on `workers` cores.
+# Times ddp_cpu with different numbers of workers, threads and loaders on `workers` cores, and trains with the fastest.
 _target_: exptrain.strategies.synchronous.OnOneHost
 workers: null
 threads: null

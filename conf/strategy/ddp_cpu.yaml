@@ -1,4 +1,4 @@
-# Workers share out each batch, sum their gradients and step once.
+# Each batch is divided among the workers. Their gradients are summed for one optimizer step.
 _target_: exptrain.strategies.synchronous.Synchronous
 workers: null
 threads: null

@@ -1,5 +1,5 @@
 # @package _global_
-# `ddp_cpu`'s steps through torch's DistributedDataParallel, with one rank for each GPU.
+# Trains as ddp_cpu does, but through torch's DistributedDataParallel, with one worker per GPU.
 strategy:
   _target_: exptrain.strategies.data_parallel.DataParallel
   workers: null

@@ -1,4 +1,4 @@
-# As local_sgd, with an outer Nesterov optimizer on the mean change.
+# Like local_sgd, but the mean change in weights is applied by an outer SGD with Nesterov momentum.
 _target_: exptrain.strategies.local_sgd.DiLoCo
 workers: null
 threads: null

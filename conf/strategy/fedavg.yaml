@@ -1,4 +1,4 @@
-# Clients train on their own data, and are averaged by their samples.
+# Clients train on their own data. Their models are then averaged, weighted by their numbers of samples.
 _target_: exptrain.strategies.fedavg.FedAvg
 workers: null
 threads: null

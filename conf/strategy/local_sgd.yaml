@@ -1,4 +1,4 @@
-# Workers take some steps apart, and are then averaged.
+# Copies of the model train separately, and their weights are averaged every `local_steps` steps.
 _target_: exptrain.strategies.local_sgd.LocalSGD
 workers: null
 threads: null

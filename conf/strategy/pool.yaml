@@ -1,5 +1,5 @@
 # @package _global_
-# Each free worker takes the next sample, for samples that cannot be batched.
+# For samples that cannot be batched: whenever a worker is free, it takes the next sample.
 strategy:
   _target_: exptrain.strategies.pool.pool
   workers: null

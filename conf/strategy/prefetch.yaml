@@ -1,5 +1,5 @@
 # @package _global_
-# `single`, with a process that loads the next batches meanwhile.
+# Like single, but a second process loads the next batches during training.
 strategy:
   _target_: exptrain.strategies.synchronous.Single
   workers: null
