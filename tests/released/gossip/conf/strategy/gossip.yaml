@@ -1,0 +1,3 @@
+_target_: gossip.Gossip
+workers: null
+local_steps: 4
