@@ -246,8 +246,8 @@ def test_the_same_command_resumes_only_when_it_was_requeued(variable, monkeypatc
 
 
 def test_a_run_of_format_1_from_another_machine_loads_and_resumes():
-    """tests/format1 was written by the first release. It is never regenerated."""
-    shutil.copytree(ROOT / "tests" / "format1", "run")
+    """tests/released/format1 was written by the first release. It is never regenerated."""
+    shutil.copytree(ROOT / "tests" / "released" / "format1", "run")
     assert exptrain.load("run")(torch.zeros(1, 1, 8, 8)).shape == (1, 10)
     assert (Run("run").summary["status"], Run("run").summary["steps"] % 10) == ("interrupted", 6)
     resumed = resume("strategy.workers=3", "tracking.enabled=true")
