@@ -1,17 +1,19 @@
 """Two hosts, made of network namespaces on this machine. It needs root and iproute2.
 
 python -m benchmarks.cluster race        the time to 0.87 on Fashion-MNIST over 100 Mbit/s
-python -m benchmarks.cluster constants   what a wait and a byte cost
+python -m benchmarks.cluster constants   the latency of a collective, and the time to sum 1 MB
 """
 
 import argparse
 import datetime
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,7 +30,7 @@ from tests.cluster.network import Host, network
 
 ROOT = Path(__file__).parents[1]
 TARGET, RATE = 0.87, "100mbit"
-RACERS = {
+STRATEGIES = {
     "ddp_cpu": ["strategy=ddp_cpu"],
     "local_sgd": ["strategy=local_sgd", "strategy.local_steps=100"],
     "diloco": ["strategy=diloco"],
@@ -38,7 +40,7 @@ RACERS = {
 def race() -> None:
     """Whole commands under torchrun, each stopped at the first validation that reaches the target."""
     seconds = {}
-    for name, words in RACERS.items():
+    for name, words in STRATEGIES.items():
         with tempfile.TemporaryDirectory() as scratch, network(2) as hosts:
             for host in hosts:
                 host.limit(RATE)
@@ -106,12 +108,7 @@ def _costs(make: Callable[[int], World]) -> str:
 
 
 def _median(action: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
-    return round(1e6 * sorted(times)[repeats // 2], 1)
+    return round(1e6 * statistics.median(timeit.repeat(action, number=1, repeat=repeats)), 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The hosts of a run. With one, which is the usual case, nothing here does anything."""
+"""Communication between the hosts of a run. This base class is the usual case, one host, and does nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,18 +14,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class End:
+    """How the run ended on some host."""
+
     exit_status: int = 0
     cause: str = ""
     details: str = ""
 
 
 class Hosts:
-    """Numbered from the leader, which holds the folder. All must call `gather` and `from_leader` in the same order."""
+    """Host 0 is the leader and has the run's folder. All must call `gather` and `from_leader` in the same order."""
 
     def __init__(self, workers: int | None = None) -> None:
         self.index, self.names = 0, ["this host"]
         self.workers = workers
-        """How many the launcher asks of this host."""
+        """The number of workers that the launcher asks for on this host."""
         self.interface = ""
         """The network interface that leads to the others."""
 
@@ -50,8 +52,8 @@ class Hosts:
         raise NotImplementedError
 
     def tell_end(self, error: ExptrainError | None) -> None:
-        """How the run ended here. The first host to tell is the one that the others hear."""
+        """Tells the other hosts how the run ended here. If several hosts do, the first counts."""
 
     def heard_end(self, *, suspicious: bool = False) -> End | None:
-        """The end that a host has told, or the loss of one. `suspicious` waits a moment, and judges sooner."""
+        """Whether some host has ended the run or is lost. `suspicious` waits, and counts a short silence as a loss."""
         return None

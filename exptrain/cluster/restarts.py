@@ -1,4 +1,4 @@
-"""Lets a job that its launcher starts again find the folder that it made, whose name holds the time."""
+"""Lets a job that torchrun restarts, or Slurm requeues, find its folder again, although the name holds a time."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from exptrain.cluster.launcher_environment import Seat
+from exptrain.cluster.launcher_environment import LauncherEnvironment
 from exptrain.config.changes import common_to_hosts
 from exptrain.storage.folder import Folder, RunFolder
 from exptrain.system.files import write_atomically
@@ -17,20 +17,22 @@ _runs_of_this_process = itertools.count()
 
 
 class Bookmark:
-    def __init__(self, seat: Seat, config: dict[str, Any], fixed_path: Path | None) -> None:
+    """A file that is named after the job, and holds the path of the job's folder."""
+
+    def __init__(self, env: LauncherEnvironment, config: dict[str, Any], fixed_path: Path | None) -> None:
         run = next(_runs_of_this_process), fixed_path or common_to_hosts(config)
-        of_agent = [_file(seat.agent, run)] if seat.agent else []
-        of_job = [_file(seat.slurm_job, run)] if seat.slurm_job and not fixed_path else []
+        of_agent = [_file(env.agent, run)] if env.agent else []
+        of_job = [_file(env.slurm_job, run)] if env.slurm_job and not fixed_path else []
         # torchrun does not count the restarts that it makes when a host comes or goes.
-        self._files, self._trusted = of_agent + of_job, of_agent + of_job * seat.is_restart
-        self._fixed = [fixed_path] if fixed_path and seat.is_restart else []
+        self._files, self._trusted = of_agent + of_job, of_agent + of_job * env.is_restart
+        self._fixed = [fixed_path] if fixed_path and env.is_restart else []
 
     def folder(self, kind: type[Folder] = RunFolder) -> Path | None:
         noted = (Path(os.fsdecode(file.read_bytes())) for file in self._trusted if file.exists())
         return next((path for path in itertools.chain(self._fixed, noted) if kind(path).is_taken), None)
 
     def keep(self, folder: Path) -> None:
-        with contextlib.suppress(OSError):  # The run's own folder may be elsewhere, and writable.
+        with contextlib.suppress(OSError):  # A read-only working directory must not stop the run.
             for file in self._files:
                 _BOOKMARKS.mkdir(parents=True, exist_ok=True)
                 write_atomically(file, bytes(folder))

@@ -1,4 +1,4 @@
-"""The settings of Hydra's submitit launcher for Slurm."""
+"""Checks and resolves the `hydra.launcher.*` keys of Hydra's submitit launcher for Slurm."""
 
 import dataclasses
 import importlib.util
@@ -15,8 +15,8 @@ from exptrain.errors import ConfigError, suggest
 SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 MISSING_EXTRA = "This launcher needs the extra `slurm`. Install it with: pip install hydra-submitit-launcher"
 
-_LEAST = {"timeout_min": 1, "nodes": 1, "tasks_per_node": 1, "cpus_per_task": 1, "array_parallelism": 1}
-_LEAST |= {"signal_delay_s": 0, "max_num_timeout": 0}
+_MINIMUM = {"timeout_min": 1, "nodes": 1, "tasks_per_node": 1, "cpus_per_task": 1, "array_parallelism": 1}
+_MINIMUM |= {"signal_delay_s": 0, "max_num_timeout": 0}
 
 
 def check_slurm(launcher: dict[str, Any]) -> None:
@@ -27,12 +27,12 @@ def check_slurm(launcher: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(SlurmQueueConf)]
     for name in launcher.keys() - known:
         raise ConfigError(f"There is no key hydra.launcher.{name}. {suggest(name, known)}")
-    for name, least in _LEAST.items():
-        if isinstance(value := launcher[name], int) and value < least:
-            raise ConfigError(f"hydra.launcher.{name}={value}: should be {least} or more.")
+    for name, minimum in _MINIMUM.items():
+        if isinstance(value := launcher[name], int) and value < minimum:
+            raise ConfigError(f"hydra.launcher.{name}={value}: should be {minimum} or more.")
     if {"clusters", "cluster"} & launcher["additional_parameters"].keys() or os.environ.get("SBATCH_CLUSTERS"):
         raise ConfigError(
-            "Jobs that go to another cluster cannot be followed. Submit from that cluster's login node, without "
+            "exptrain cannot monitor jobs on another cluster. Submit from that cluster's login node, without "
             "hydra.launcher.additional_parameters.clusters and SBATCH_CLUSTERS."
         )
     for command in ("sbatch", "srun", "squeue", "scancel", "scontrol"):

@@ -6,8 +6,8 @@ from typing import Any
 
 from exptrain.storage.folder import RunFolder, Summary
 
-_MOST_POINTS = 2000
-_MOST_LABELS = 8
+_MAX_POINTS = 2000
+_MAX_LABELS = 8
 
 
 def draw_curves(folder: RunFolder, summary: Summary) -> None:
@@ -20,7 +20,7 @@ def draw_curves(folder: RunFolder, summary: Summary) -> None:
                 series[name].append((row["step"], value))
 
     def plot(axes: Any, name: str, **style: Any) -> None:
-        points = series[name][:: len(series[name]) // _MOST_POINTS + 1]
+        points = series[name][:: len(series[name]) // _MAX_POINTS + 1]
         if points:
             axes.plot(*zip(*points, strict=True), **{"marker": "." if len(points) < 50 else ""} | style)
 
@@ -29,7 +29,7 @@ def draw_curves(folder: RunFolder, summary: Summary) -> None:
     losses, validation = figure.subplots(1, 2)
     ranks = [name for name in series if name.startswith("rank_loss/")]
     for name in ranks:
-        label = name.replace("rank_loss/", "rank ") if len(ranks) <= _MOST_LABELS else None
+        label = name.replace("rank_loss/", "rank ") if len(ranks) <= _MAX_LABELS else None
         plot(losses, name, label=label, linewidth=1, alpha=0.7)
     plot(losses, "train/loss", label="all ranks", color="black", linewidth=1.2)
 

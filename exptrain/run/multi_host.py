@@ -1,4 +1,7 @@
-"""A run that a launcher started as several processes: one leads, one on each other host follows, the rest leave."""
+"""A run that torchrun or srun started as several processes.
+
+One process on each host stays and forks that host's workers; the others exit. The leader has the run's folder.
+"""
 
 import contextlib
 import dataclasses
@@ -9,86 +12,93 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from exptrain.cluster.hosts import Hosts
-from exptrain.cluster.launcher_environment import Seat
+from exptrain.cluster.launcher_environment import LauncherEnvironment
+from exptrain.config import targets
 from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError
-from exptrain.run.record import first_summary
+from exptrain.run.record import write_first_files
 from exptrain.run.runner import Runner
 from exptrain.run.signals import Signals
 from exptrain.storage.folder import RunFolder, Summary
 from exptrain.system.cores import pooled_with_tasks
 
 if TYPE_CHECKING:
-    from exptrain.cluster.rendezvous import Meeting
+    from exptrain.cluster.rendezvous import Rendezvous
 
-_USUAL_PATIENCE_SECONDS, _LEAST_PATIENCE_SECONDS, _PATIENCE_TO_REFUSE = 600, 60, 20
+_DEFAULT_TIMEOUT, _MIN_TIMEOUT, _ERROR_TIMEOUT = 600, 60, 20  # Seconds to wait for the other processes.
+_QUIET_TORCH = "TORCH_CPP_LOG_LEVEL", "ERROR"  # Set before the import, or each closed connection prints a C++ stack.
 
 
-def run_together(
-    seat: Seat,
+def run_on_hosts(
+    env: LauncherEnvironment,
     config: Config | Callable[[dict[str, Any] | None], Config],
     lead: Callable[[Hosts], Summary],
     *,
     has_folder: bool,
     given: dict[str, Any],
 ) -> Summary:
-    """`config` may be a function of the leader's. Only the leader gets the run's summary."""
-    if seat.size == 1:
-        return lead(Hosts(1 if seat.launcher == "torchrun" else None))
-    if isinstance(config, Config):
-        patience = max(config.settings.trainer.timeout, _LEAST_PATIENCE_SECONDS)
-        meeting = _meet(seat, config.stored, patience, has_folder=has_folder)
-    else:
-        meeting = _meet(seat, None, _USUAL_PATIENCE_SECONDS, has_folder=False)
-    with contextlib.closing(meeting.board):
-        if not meeting.stays:
+    """Calls `lead` on the leader, which alone gets the summary. `config` may be a function of the leader's config."""
+    if env.size == 1:
+        return lead(Hosts(1 if env.launcher == "torchrun" else None))
+    own = config if isinstance(config, Config) else None
+    timeout = max(own.settings.trainer.timeout, _MIN_TIMEOUT) if own else _DEFAULT_TIMEOUT
+    rendezvous = _rendezvous(env, own.stored if own else None, timeout, has_folder=has_folder)
+    with contextlib.closing(rendezvous.store):
+        if not rendezvous.is_first_on_host:
             return {"status": "joined"}
-        tasks = meeting.neighbours
-        workers = len(tasks) if seat.launcher == "torchrun" else None
+        tasks = rendezvous.on_this_host
+        workers = len(tasks) if env.launcher == "torchrun" else None
         with (
             contextlib.nullcontext() if workers else pooled_with_tasks([task.cores for task in tasks]),
-            meeting.kept_in_touch(workers) as hosts,
+            rendezvous.connected(workers) as hosts,
         ):
-            config = config if isinstance(config, Config) else config(meeting.leader.config)
+            config = config if isinstance(config, Config) else config(rendezvous.leader.config)
             return lead(hosts) if hosts.leads else _follow(config, hosts, given)
 
 
-def seat_for(config: Config | None) -> Seat:
-    """Under srun a strategy of one process is a run for each task, as any other program would be."""
-    seat = Seat.from_environment()
-    if seat.launcher == "srun" and config and config.settings.choices["strategy"] in ("single", "prefetch"):
-        if seat.rank == 0:
+def launcher_environment_for(config: Config) -> LauncherEnvironment:
+    """With a strategy of one process, each of srun's tasks trains its own run, as any other program would."""
+    env = LauncherEnvironment.read()
+    if env.launcher == "srun" and _is_one_process(config):
+        if env.rank == 0:
             print("Each of srun's tasks trains a run of its own. +strategy=ddp_cpu joins them.", file=sys.stderr)
-        return dataclasses.replace(seat, launcher="", rank=0, size=1, slurm_job=f"{seat.slurm_job}/{seat.rank}")
-    return seat
+        return dataclasses.replace(env, launcher="", rank=0, size=1, slurm_job=f"{env.slurm_job}/{env.rank}")
+    return env
 
 
 @contextlib.contextmanager
-def mistakes_shared() -> Iterator[None]:
-    """For what comes before the meeting, to which the others would otherwise come and wait."""
+def config_errors_shared() -> Iterator[None]:
+    """Passes a config error from before the rendezvous on to the other processes, which would wait for us."""
     try:
         yield
     except ConfigError as error:
-        if (seat := Seat.from_environment()).size > 1:
+        if (env := LauncherEnvironment.read()).size > 1:
             with contextlib.suppress(ConfigError):
-                _meet(seat, None, _PATIENCE_TO_REFUSE, has_folder=False, error=str(error))
+                _rendezvous(env, None, _ERROR_TIMEOUT, has_folder=False, error=str(error))
         raise
 
 
-def _meet(seat: Seat, config: dict[str, Any] | None, patience: float, **card: Any) -> "Meeting":
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Else a C++ stack for each connection that ends.
-    from exptrain.cluster.rendezvous import Meeting
+def _is_one_process(config: Config) -> bool:
+    os.environ.setdefault(*_QUIET_TORCH)
+    with contextlib.suppress(ConfigError):  # The supervisor reports a bad target, to all hosts.
+        strategy = targets.locate(str(config.settings.strategy.spec.get("_target_")), "strategy._target_")
+        return getattr(strategy, "one_process", False)
+    return False
+
+
+def _rendezvous(env: LauncherEnvironment, config: dict[str, Any] | None, timeout: float, **info: Any) -> "Rendezvous":
+    os.environ.setdefault(*_QUIET_TORCH)
+    from exptrain.cluster.rendezvous import Rendezvous
 
     try:
-        return Meeting(seat, config, patience, **card)
+        return Rendezvous(env, config, timeout, **info)
     except RuntimeError as error:
-        raise ConfigError(f"The processes lost each other as they met: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"The processes failed to rendezvous: {str(error).splitlines()[0]}") from None
 
 
 def _follow(config: Config, hosts: Hosts, given: dict[str, Any]) -> Summary:
-    """What its ranks print is passed on to the leader's folder, so its own is only scratch."""
+    """Runs a host other than the leader. Its logs go to the leader, so a temporary folder is enough."""
     with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch, Signals() as signals:
-        folder = RunFolder(scratch)
-        folder.write("summary.json", first_summary(config, None))
+        write_first_files(folder := RunFolder(scratch), config, None)
         Runner(config, folder, None, given, signals, quiet=True, hosts=hosts).run()
     return {"status": "joined"}

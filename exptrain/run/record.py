@@ -1,4 +1,4 @@
-"""Writes what a run reports into its folder."""
+"""Writes a run's summary, metrics and other small files into its folder."""
 
 import time
 import uuid
@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.config.resolved import Config
+from exptrain.config.secrets import without_login
 from exptrain.run.environment import describe_environment
 from exptrain.storage.events import Metrics, Prepared
-from exptrain.storage.folder import FORMAT, RunFolder, Summary
+from exptrain.storage.folder import FORMAT, RunFolder
 
-_TOLD = (
+_SUMMARY_KEYS = (
     *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
     *("hosts", "workers", "threads", "loaders", "layouts", "probe_s", "transport", "device", "precision"),
 )
 
 
-class Record:
+class Recorder:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.summary = folder, folder.summary()
         self._last_steps: dict[str, int] = {}
@@ -27,7 +28,7 @@ class Record:
         self._began = time.monotonic() - seconds
 
     def begin(self, config: Config, plan: Prepared, uri: str | None) -> None:
-        """The run passed its checks. Until now a run that resumes had changed nothing."""
+        """Call when the run has passed its checks. A resume that fails them must leave the folder unchanged."""
         folder = self.folder
         folder.tidy()
         folder.write_config(config.stored)
@@ -38,11 +39,11 @@ class Record:
             folder.write("environment.json", describe_environment())
         known = self.summary["mlflow"]
         mlflow = known if uri in (None, known["tracking_uri"]) else {"tracking_uri": uri, "run_id": None}
-        told = {name: getattr(plan, name) for name in _TOLD}
-        self.update(status="running", error=None, test={}, mlflow=mlflow, notes=plan.notes, **told)
+        chosen = {name: getattr(plan, name) for name in _SUMMARY_KEYS}
+        self.update(status="running", error=None, test={}, mlflow=mlflow, notes=plan.notes, **chosen)
 
     def add_metrics(self, event: Metrics) -> None:
-        """Steps that are trained again after a crash keep the rows that they have: MLflow cannot take one back."""
+        """A step that is trained again after a crash keeps its first row, since MLflow cannot delete a point."""
         if event.step > self._last_steps.get(next(iter(event.values)), -1):
             self._last_steps |= dict.fromkeys(event.values, event.step)
             self.folder.append_metrics(
@@ -62,10 +63,9 @@ class Record:
         return round(time.monotonic() - self._began, 4)
 
 
-def first_summary(config: Config, uri: str | None) -> Summary:
-    """`uri` is without its login."""
-    settings = config.settings
-    return {
+def write_first_files(folder: RunFolder, config: Config, uri: str | None, **more: Any) -> None:
+    """The config, then the summary, which marks the folder as a run's."""
+    summary = {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
         "status": "running",
@@ -73,9 +73,9 @@ def first_summary(config: Config, uri: str | None) -> Summary:
         "started": round(time.time(), 3),
         "seconds": 0.0,
         "directory": str(Path.cwd()),
-        "strategy": settings.choices["strategy"],
+        "strategy": config.settings.choices["strategy"],
         "workers": None,
-        "precision": settings.trainer.precision,
+        "precision": config.settings.trainer.precision,
         "epochs": 0,
         "steps": 0,
         "restarts": 0,
@@ -85,5 +85,7 @@ def first_summary(config: Config, uri: str | None) -> Summary:
         "test": {},
         "samples_per_s": None,
         "ranks": [],
-        "mlflow": {"tracking_uri": uri, "run_id": None},
+        "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},
     }
+    folder.write_config(config.stored)
+    folder.write("summary.json", summary | more)

@@ -1,4 +1,4 @@
-"""Runs one run: starts the host, writes down what the workers report, and ends whatever happens."""
+"""The runner forks the supervisor, writes what it reports into the folder, and records how the run ended."""
 
 import contextlib
 import dataclasses
@@ -14,16 +14,16 @@ from exptrain.config.resolved import Config
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
 from exptrain.run.curves import draw_curves
-from exptrain.run.record import Record
+from exptrain.run.record import Recorder
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal, short_path
 from exptrain.storage.events import Checkpoint, Ended, File, Metrics, Prepared, Printed, Standing, Tick
 from exptrain.storage.folder import RunFolder, Summary
-from exptrain.system.failure import BROKEN_LINK, Failure
+from exptrain.system.failure import Failure
 from exptrain.system.process import Channel, Child, Done, redirect_output
 from exptrain.tracking.tracker import Tracker
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Runner:
@@ -42,7 +42,7 @@ class Runner:
     ) -> None:
         self._hosts = hosts or Hosts()
         self._config, self._folder, self._uri, self._given, self._signals = config, folder, uri, given, signals
-        self._record, self._terminal = Record(folder), Terminal(config.settings, quiet=quiet)
+        self._recorder, self._terminal = Recorder(folder), Terminal(config.settings, quiet=quiet)
         self._redact = Redactor(config.from_environment, uri)
         self._has_begun = False
 
@@ -55,20 +55,20 @@ class Runner:
                 raise error
             # On a full disk these fail too, and must not hide the cause.
             with contextlib.suppress(OSError):
-                if self._has_begun or self._record.summary["status"] == "running":
+                if self._has_begun or self._recorder.summary["status"] == "running":
                     error = self._conclude(error)
-                self._hand_over(hurry=error is not None)
+                self._finish_tracking(hurry=error is not None)
         if error:
             raise error
         return self._summary()
 
-    def recall(self) -> Summary:
-        """For a run that is finished already: shows its result, and delivers what MLflow lacks."""
+    def report_finished(self) -> Summary:
+        """For a run that is finished already: shows its result, and uploads what MLflow lacks."""
         self._hosts.tell_end(None)
         with self._start_tracker():
             self._terminal.note("This run is finished. A larger trainer.epochs would train it further.")
-            self._terminal.result(self._record.summary)
-            self._hand_over(hurry=False)
+            self._terminal.result(self._recorder.summary)
+            self._finish_tracking(hurry=False)
         return self._summary()
 
     def _start_tracker(self) -> Tracker:
@@ -77,33 +77,33 @@ class Runner:
         return self._tracker
 
     def _train(self) -> ExptrainError | None:
-        restarts, most = 0, self._config.settings.trainer.max_restarts if self._hosts.count == 1 else 0
+        restarts, allowed = 0, self._config.settings.trainer.max_restarts if self._hosts.count == 1 else 0
         log = self._folder.logs / "setup.log"
         printed_before = log.stat().st_size if log.exists() else 0
         while True:
-            host = Child("the process that holds the data", self._host, sign_errors=False)
+            supervisor = Child("the supervisor process", self._supervise, sign_errors=False)
             try:
-                outcome = self._follow(host)
+                outcome = self._handle_events(supervisor)
                 if not isinstance(outcome, Failure):
                     return outcome
-                if BROKEN_LINK in outcome.cause and (end := self._hosts.heard_end(suspicious=True)):
-                    return self._end_from_elsewhere(end)
+                if outcome.connection_lost and (end := self._hosts.heard_end(suspicious=True)):
+                    return self._ended_on_another_host(end)
                 cause = self._redact(outcome.cause)
                 if not outcome.death and not self._has_begun:
                     printed = log.read_bytes()[printed_before:][-4000:]
                     return ConfigError(cause, printed.decode(errors="replace") + self._redact(outcome.details))
-                if not outcome.death or restarts == most or self._signals.stop.signal:
+                if not outcome.death or restarts == allowed or self._signals.stop.signal:
                     return TrainingError(cause, self._redact(outcome.details))
                 restarts += 1
-                self._record.update(restarts=self._record.summary["restarts"] + 1)
-                self._terminal.note(f"{cause}. Going back to the last checkpoint: restart {restarts} of {most}.")
+                self._recorder.update(restarts=self._recorder.summary["restarts"] + 1)
+                self._terminal.note(f"{cause}. Going back to the last checkpoint: restart {restarts} of {allowed}.")
             except OSError as error:
                 return self._cannot_write(error)
             finally:
-                host.kill()
+                supervisor.kill()
                 self._terminal.close()
 
-    def _host(self, channel: Channel) -> None:
+    def _supervise(self, channel: Channel) -> None:
         self._signals.stop.catch_signals()
         redirect_output(self._folder.logs / "setup.log", self._redact)
         sys.path.append(str(Path.cwd()))
@@ -114,7 +114,7 @@ class Runner:
 
         Supervisor(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
 
-    def _follow(self, host: Child) -> Failure | ExptrainError | None:
+    def _handle_events(self, supervisor: Child) -> Failure | ExptrainError | None:
         finished = prepared = announced = False
         while True:
             if self._signals.stop.signal and (self._signals.insisted or not prepared):
@@ -122,23 +122,23 @@ class Runner:
             if self._signals.stop.signal and not announced:
                 announced = True
                 self._terminal.note("Stopping at a checkpoint. Another Ctrl-C stops at once.")
-            self._record.note_run_id(self._tracker.run_id())
-            if not host.channel.connection.poll(_LOOK_SECONDS):
+            self._recorder.note_run_id(self._tracker.run_id())
+            if not supervisor.channel.connection.poll(_POLL_SECONDS):
                 if end := self._hosts.heard_end():
-                    return self._end_from_elsewhere(end)
+                    return self._ended_on_another_host(end)
                 continue
-            match event := host.receive():
+            match event := supervisor.receive():
                 case Prepared():
                     prepared = True
                     self._begin(event)
-                    host.send("train")
+                    supervisor.send("train")
                 case Tick():
                     self._terminal.tick(event.step)
                 case Metrics():
-                    self._record.add_metrics(event)
+                    self._recorder.add_metrics(event)
                     self._terminal.metrics(event)
                 case Standing():
-                    self._record.update(**event.values)
+                    self._recorder.update(**event.values)
                 case File():
                     self._folder.write_file(event.name, event.content)
                 case Printed():
@@ -156,35 +156,35 @@ class Runner:
     def _begin(self, plan: Prepared) -> None:
         plan = dataclasses.replace(plan, notes=[self._redact(note) for note in plan.notes])
         self._has_begun = True
-        self._record.begin(self._config, plan, self._uri and without_login(self._uri))
+        self._recorder.begin(self._config, plan, self._uri and without_login(self._uri))
         self._terminal.prepared(plan)
         self._tracker.watch(self._folder)
 
     def _conclude(self, error: ExptrainError | None) -> ExptrainError | None:
         status = "finished" if error is None else "interrupted" if isinstance(error, Interrupted) else "failed"
         try:
-            self._record.update(status=status, error=str(error) if status == "failed" else None)
+            self._recorder.update(status=status, error=str(error) if status == "failed" else None)
         except OSError as cause:
             return error or self._cannot_write(cause)
         if error is None and self._hosts.leads:
-            self._terminal.result(self._record.summary)
-        if self._record.summary["steps"] and not self._signals.insisted:
+            self._terminal.result(self._recorder.summary)
+        if self._recorder.summary["steps"] and not self._signals.insisted:
             with contextlib.suppress(OSError):
-                draw_curves(self._folder, self._record.summary)
+                draw_curves(self._folder, self._recorder.summary)
         return error
 
-    def _hand_over(self, *, hurry: bool) -> None:
+    def _finish_tracking(self, *, hurry: bool) -> None:
         seconds = self._config.settings.tracking.wait
         self._tracker.watch(self._folder, is_over=True)
-        whereabouts = self._tracker.finish(seconds, hurry=hurry, give_up=lambda: self._signals.insisted)
-        self._terminal.files(self._folder.path, whereabouts)
-        self._record.note_run_id(self._tracker.run_id())
+        link = self._tracker.finish(seconds, hurry=hurry, give_up=lambda: self._signals.insisted)
+        self._terminal.files(self._folder.path, link)
+        self._recorder.note_run_id(self._tracker.run_id())
 
-    def _end_from_elsewhere(self, end: End) -> ExptrainError | None:
+    def _ended_on_another_host(self, end: End) -> ExptrainError | None:
         if end.exit_status > 128:
             return self._interruption()
-        is_refusal = end.exit_status == ConfigError.exit_status and not (self._has_begun and self._hosts.leads)
-        return (ConfigError if is_refusal else TrainingError)(end.cause, end.details) if end.exit_status else None
+        is_config_error = end.exit_status == ConfigError.exit_status and not (self._has_begun and self._hosts.leads)
+        return (ConfigError if is_config_error else TrainingError)(end.cause, end.details) if end.exit_status else None
 
     def _interruption(self) -> Interrupted:
         number = self._signals.stop.signal or signal.SIGTERM  # The signal may have come to another host.
@@ -193,7 +193,7 @@ class Runner:
 
     def _cannot_write(self, error: OSError) -> TrainingError:
         cause = f"cannot write to {self._folder.path}: {error.strerror}"
-        return TrainingError(f"{cause}. When that is mended, go on with: {self._how_to_resume()}")
+        return TrainingError(f"{cause}. Fix that, then go on with: {self._how_to_resume()}")
 
     def _how_to_resume(self) -> str:
         path = short_path(self._folder.path)

@@ -15,22 +15,22 @@ _SAME_KEYPRESS_SECONDS = 0.1
 class Signals:
     def __init__(self) -> None:
         self.stop = StopFlag()
-        self.insisted = False
+        self.insisted = False  # By a second Ctrl-C.
         self._first_at: float | None = None
-        self._callers: dict[int, Any] = {}
+        self._old_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             # A lost terminal stops the run at a checkpoint too, unless nohup has said otherwise.
             hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []
-            self._callers = {number: signal.signal(number, self._note) for number in (*STOP_SIGNALS, *hang_up)}
+            self._old_handlers = {number: signal.signal(number, self._handle) for number in (*STOP_SIGNALS, *hang_up)}
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._callers.items():
+        for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _frame: FrameType | None) -> None:
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
         self.stop.raise_for(number)
         self._first_at = self._first_at or time.monotonic()
         if number == signal.SIGINT and time.monotonic() - self._first_at > _SAME_KEYPRESS_SECONDS:

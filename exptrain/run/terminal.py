@@ -1,4 +1,4 @@
-"""What a run shows: what was chosen, how it is going, and how it ended."""
+"""What a run prints: its settings, its progress and its result."""
 
 import contextlib
 import datetime
@@ -16,7 +16,7 @@ from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
 
 _PLAIN_LINE_SECONDS = 30
-_MUCH_LOADING = 0.25
+_HIGH_LOADING_SHARE = 0.25
 
 
 class Screen(Console):
@@ -89,7 +89,7 @@ class Terminal:
     def metrics(self, event: Metrics) -> None:
         self._latest |= event.values
         if validation := {name: value for name, value in event.values.items() if name.startswith("val/")}:
-            self._print_progress(f"epoch {event.epoch}", f"{_values(validation)}  {self._pace(event.step)}")
+            self._print_progress(f"epoch {event.epoch}", f"{_values(validation)}  {self._loss_and_speed(event.step)}")
 
     def close(self) -> None:
         if self._bar:
@@ -112,7 +112,7 @@ class Terminal:
         training = whole / len(summary["ranks"])
         row("speed", f"{summary['samples_per_s'] or 0:,.0f} samples/s")
         row("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
-        if spent["load"] > _MUCH_LOADING * whole and training > 1:
+        if spent["load"] > _HIGH_LOADING_SHARE * whole and training > 1:
             self._advise_on_loading(summary.get("loaders", 0))
 
     def files(self, folder: Path, tracking: str | None) -> None:
@@ -141,19 +141,19 @@ class Terminal:
 
     def _status(self, step: int) -> str:
         epoch = max(-(-step // self._steps_per_epoch), 1)
-        return f"epoch {epoch}/{self._settings.trainer.epochs}  {self._pace(step)}"
+        return f"epoch {epoch}/{self._settings.trainer.epochs}  {self._loss_and_speed(step)}"
 
-    def _pace(self, step: int) -> str:
-        pieces = []
+    def _loss_and_speed(self, step: int) -> str:
+        fields = []
         if "train/loss" in self._latest:
-            pieces.append(f"train/loss {self._latest['train/loss']:.4g}")
+            fields.append(f"train/loss {self._latest['train/loss']:.4g}")
         if "perf/samples_per_s" in self._latest:
-            pieces.append(f"{self._latest['perf/samples_per_s']:,.0f} samples/s")
+            fields.append(f"{self._latest['perf/samples_per_s']:,.0f} samples/s")
         if done := step - self._first_step:
             remaining = self._settings.trainer.epochs * self._steps_per_epoch - step
             seconds = round(remaining * (time.monotonic() - self._began) / done)
-            pieces.append(f"{datetime.timedelta(seconds=seconds)} left")
-        return "  ".join(pieces)
+            fields.append(f"{datetime.timedelta(seconds=seconds)} left")
+        return "  ".join(fields)
 
 
 def short_path(path: Path) -> str:

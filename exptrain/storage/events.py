@@ -1,4 +1,4 @@
-"""What workers tell the runner, which alone writes the folder and the terminal."""
+"""The messages that the supervisor and the workers send to the runner, which writes the folder and the terminal."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Prepared:
-    """The config and data passed their checks. What was chosen, as the workers are about to start."""
+    """The config and data passed their checks, and the workers are about to start with these settings."""
 
     samples: dict[str, int]
     task: str
@@ -60,7 +60,7 @@ class File:
 
 @dataclass(frozen=True)
 class Printed:
-    """More of the log of a rank on another host."""
+    """New output of a rank on another host, to be appended to its log."""
 
     log: str
     text: bytes
@@ -74,7 +74,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Ended:
-    """The loop is over: trained and tested, or else stopped by a signal at a checkpoint."""
+    """The training loop has returned. `finished` is False if a signal stopped it at a checkpoint."""
 
     finished: bool
 

@@ -1,13 +1,10 @@
-"""The folder of a run or a sweep: the truth about it, of which MLflow holds a copy."""
+"""The folder of a run or a sweep. It is the primary record, and MLflow is filled from it."""
 
 import contextlib
-import errno
-import fcntl
 import itertools
 import json
 import os
 import shlex
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,16 +13,17 @@ import yaml
 from omegaconf import OmegaConf
 
 from exptrain.errors import ConfigError
-from exptrain.storage.lock_owner import is_surely_free, signed
+from exptrain.storage.lock import held_lock as held_lock
+from exptrain.storage.lock import owned_lock
 from exptrain.system.files import as_json, write_atomically
 
 FORMAT = 1
 CHECKPOINTS_KEPT = 2
-_LOCK_PATIENCE_SECONDS = 2  # The workers of a runner that was just killed take a moment to end.
+_LOCK_TIMEOUT_SECONDS = 2  # The workers of a runner that was just killed take a moment to end.
 
 Summary = dict[str, Any]
 
-_OURS = (
+_RUN_FILES = (
     *("summary.json", "config.yaml", "metrics.jsonl", "best.pt", "last.pt", "checkpoints", "curves.png"),
     *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json", "sweep.json"),
 )
@@ -53,9 +51,7 @@ class Folder:
                 break
             except OSError as error:
                 if not (renumber and folder.path.is_dir()):
-                    raise ConfigError(
-                        f"hydra.{cls.kind}.dir: cannot make the folder {path}: {error.strerror}."
-                    ) from None
+                    raise ConfigError(f"hydra.{cls.kind}.dir: cannot create {path}: {error.strerror}.") from None
         return folder
 
     @classmethod
@@ -74,24 +70,22 @@ class Folder:
 
     @property
     def is_ours(self) -> bool:
-        """Other programs write files of that name too."""
+        """Whether exptrain wrote the summary. Other programs write files of that name too."""
         summary = self.summary() if self.is_taken else None
         return isinstance(summary, dict) and {"format", "status"} <= summary.keys()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[bool]:
-        with held_lock(self.path, _LOCK_PATIENCE_SECONDS) as has_locks, signed(self.path / ".lock"):
-            yield has_locks
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return owned_lock(self.path, _LOCK_TIMEOUT_SECONDS)
 
     def mark_if_dead(self) -> None:
-        """A run that says that it is running, but holds no lock, was killed."""
+        """If the status is `running` but nobody holds the lock, the run was killed: marks it `interrupted`."""
         if self.summary()["status"] == "running":
-            with contextlib.suppress(ConfigError, OSError), held_lock(self.path, 0.3) as has_locks:
-                if has_locks and (summary := self.summary())["status"] == "running":
+            with contextlib.suppress(ConfigError, OSError), held_lock(self.path, 0.3) as is_exclusive:
+                if is_exclusive and (summary := self.summary())["status"] == "running":
                     self.write(self.summary_name, summary | {"status": "interrupted"})
 
     def discard(self, *written: str) -> None:
-        """Removes what was written before a refusal, and nothing else."""
+        """After a config error, removes the files and folders that we made, and none of the user's."""
         for name in (*written, "logs/tracking.log", ".lock"):
             (self.path / name).unlink(missing_ok=True)
         for folder in (self.logs, *self._made):
@@ -133,7 +127,7 @@ class RunFolder(Folder):
             raise ConfigError(f"{self.path} already holds a run. Choose another hydra.run.dir, or go on with: {resume}")
         # A lock without a summary is from a run that was killed as it began, and so is the config beside it.
         left_by_us = ("config.yaml",) if (self.path / ".lock").exists() else ()
-        if taken := [name for name in _OURS if name not in left_by_us and (self.path / name).exists()]:
+        if taken := [name for name in _RUN_FILES if name not in left_by_us and (self.path / name).exists()]:
             raise ConfigError(f"A run would overwrite {self.path / taken[0]}. Choose another hydra.run.dir.")
 
     def tidy(self) -> None:
@@ -151,14 +145,14 @@ class RunFolder(Folder):
             raise ConfigError(f"Cannot read {self.path / 'config.yaml'}: {error}") from None
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(config).encode())
+        self.write_file("config.yaml", OmegaConf.to_yaml(config).encode())
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
             file.write(as_json(row) + "\n")
 
     def metrics(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """The whole rows from a byte offset on, each with the offset of the next."""
+        """The complete rows from a byte offset on, each with the offset of the next."""
         with contextlib.suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
             file.seek(offset)
             for line in file:
@@ -174,7 +168,7 @@ class RunFolder(Folder):
 
     def write_checkpoint(self, step: int, content: bytes) -> None:
         with self.metrics_file.open("a") as file:
-            os.fsync(file.fileno())  # No checkpoint may get ahead of the record.
+            os.fsync(file.fileno())  # After a crash, the metrics must reach as far as the checkpoint.
         name = f"step-{step:012}.pt"
         self.write_file(f"checkpoints/{name}", content)
         keep = [path for path in self.checkpoints() if path.name <= name][:CHECKPOINTS_KEPT]
@@ -197,7 +191,7 @@ class SweepFolder(Folder):
         self.write(f"plans/{plan['number']:05}.json", plan)
 
     def runs(self) -> list[RunFolder]:
-        """Those that have started."""
+        """The runs that have started."""
         folders = (RunFolder(self.path / plan["dir"]) for plan in self.plans())
         return [RunFolder.open(folder.path) for folder in folders if folder.is_taken]
 
@@ -206,27 +200,6 @@ def open_any(path: str | Path) -> RunFolder | SweepFolder:
     return SweepFolder.open(path) if SweepFolder(path).is_taken else RunFolder.open(path)
 
 
-@contextlib.contextmanager
-def held_lock(folder: Path, patience: float) -> Iterator[bool]:
-    """The sign of life: the system frees it when the last process of its holder has ended.
-
-    Yields whether getting it proves that nobody else has it.
-    """
-    try:
-        lock = (folder / ".lock").open("a")
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
-    with lock:
-        deadline, has_locks = time.monotonic() + patience, None
-        while has_locks is None:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                has_locks = True
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    has_locks = False
-                elif time.monotonic() >= deadline:
-                    raise ConfigError(f"What runs in {folder} is still alive. Stop it first.") from None
-                else:
-                    time.sleep(0.05)
-        yield is_surely_free(folder / ".lock") and has_locks
+def is_file_checksum(key: str) -> bool:
+    """Whether a key of fingerprint.json stands for a file. Format 1 spells those as `a.csv in data.path`."""
+    return " in data." in key

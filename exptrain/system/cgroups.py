@@ -1,4 +1,4 @@
-"""Where Linux keeps a container's or a job's limits. Elsewhere there are none to find."""
+"""The control groups in which Linux keeps a container's or a job's limits. Other systems have none."""
 
 import contextlib
 from collections.abc import Iterator

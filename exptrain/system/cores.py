@@ -1,7 +1,6 @@
-"""The cores that this process is granted, and claims on them that keep runs apart."""
+"""Which cores this process may use, and locks on them, so that two runs are never pinned to the same core."""
 
 import contextlib
-import fcntl
 import itertools
 import math
 import os
@@ -12,11 +11,14 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from exptrain.system import cgroups
+from filelock import BaseFileLock, FileLock
+
+from exptrain.system import cgroups, slurm
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 _limit: ContextVar[float] = ContextVar("limit", default=math.inf)
 _tasks: ContextVar[int] = ContextVar("tasks", default=1)
+_claims: list[BaseFileLock] = []  # A lock that is garbage-collected is released.
 
 
 class Place(NamedTuple):
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
 
 def allowed_cores() -> list[int]:
-    """The logical cores that we may run on: one of each physical core first, node by node, then siblings."""
+    """The logical cores that we may run on: one of each physical core first, node by node, then hyperthreads."""
     has_affinity = hasattr(os, "sched_getaffinity")
     return in_best_order(os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1)))
 
@@ -38,9 +40,9 @@ def in_best_order(cores: set[int], topology: Path = _TOPOLOGY) -> list[int]:
 
 
 def in_teams(cores: set[int], size: int, topology: Path = _TOPOLOGY) -> list[int]:
-    """In the best order in which each run of `size` cores, which one rank will get, lies within one NUMA node.
+    """Orders the cores so that each team, the `size` consecutive cores of one rank, lies within one NUMA node.
 
-    Memory goes to the node of the core that first writes it, and a rank is pinned before it makes any of its own.
+    Linux puts a page on the node that first writes it. A rank is pinned before it allocates, so its memory is local.
     """
     whole, spare = list[int](), list[int]()
     for _, of_one_kind in itertools.groupby(_places(cores, topology), key=lambda place: place.sibling):
@@ -48,7 +50,7 @@ def in_teams(cores: set[int], size: int, topology: Path = _TOPOLOGY) -> list[int
             found = [place.core for place in of_one_node]
             cut = len(found) - len(found) % size
             whole, spare = whole + found[:cut], spare + found[cut:]
-        # A team across two nodes is still better than one on the siblings of busy cores.
+        # A team across two nodes is still better than one on the hyperthreads of busy cores.
         cut = len(spare) - len(spare) % size
         whole, spare = whole + spare[:cut], spare[cut:]
     return whole + spare
@@ -72,7 +74,7 @@ def _places(cores: set[int], topology: Path) -> list[Place]:
 
 
 def limit_cores(count: int) -> None:
-    """For this process and those that it forks."""
+    """Caps `granted_cores` in this process and in those that it forks."""
     _limit.set(count)
 
 
@@ -93,9 +95,7 @@ def pooled_with_tasks(cores_of_tasks: list[list[int]]) -> Iterator[None]:
 
 def granted_cores() -> int:
     """How many cores' worth of time we get, after affinity, a container's quota and Slurm."""
-    each, all_here = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
-    slurm = int(each) * _tasks.get() if each.isdigit() else int(all_here) if all_here.isdigit() else math.inf
-    return max(int(min(len(allowed_cores()), cpu_quota(), _limit.get(), slurm)), 1)
+    return max(int(min(len(allowed_cores()), cpu_quota(), _limit.get(), slurm.allocated_cores(_tasks.get()))), 1)
 
 
 def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> float:
@@ -109,32 +109,22 @@ def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) 
 
 
 def claim(count: int, team: int = 1) -> list[int]:
-    """`count` cores that no other run of ours is pinned to, or none. They are ours until this process ends.
+    """Locks `count` cores, `team` for each rank, until this process ends. Returns none if too few are free.
 
-    Under a quota none are claimed: other containers, which we cannot see, would pick the same ones.
+    Under a CPU quota it also returns none: other containers, whose locks we cannot see, would pick the same cores.
     """
     cores = allowed_cores()
     if not hasattr(os, "sched_setaffinity") or granted_cores() < len(cores):
         return []
-    held: dict[int, int] = {}
+    held: dict[int, BaseFileLock] = {}
     for core in in_teams(set(cores), team):
-        if len(held) < count and (descriptor := _lock(core)) is not None:
-            held[core] = descriptor
-    if len(held) == count:
-        return list(held)
-    for descriptor in held.values():
-        os.close(descriptor)
+        with contextlib.suppress(OSError, NotImplementedError):  # Another run has it, or files cannot be locked.
+            lock = FileLock(Path(tempfile.gettempdir(), f"exptrain-{os.getuid()}-core{core}.lock"), mode=0o600)
+            lock.acquire(blocking=False)
+            held[core] = lock
+        if len(held) == count:
+            _claims.extend(held.values())
+            return list(held)
+    for lock in held.values():
+        lock.release()
     return []
-
-
-def _lock(core: int) -> int | None:
-    descriptor = None
-    try:
-        path = Path(tempfile.gettempdir()) / f"exptrain-{os.getuid()}-core{core}.lock"
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        if descriptor is not None:
-            os.close(descriptor)
-        return None
-    return descriptor

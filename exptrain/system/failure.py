@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from exptrain.errors import ExptrainError
+from exptrain.errors import ExptrainError, TrainingError
 
 _NOT_THE_USERS = (
     str(Path(__file__).parents[1]) + "/",
@@ -16,24 +16,26 @@ _NOT_THE_USERS = (
     "<frozen",
 )
 
-BROKEN_LINK = "the connection to another host broke"
-"""In the cause of a failure that only follows from another, elsewhere."""
+
+class ConnectionLost(TrainingError):
+    """The connection to another host broke. The real cause is usually a failure on that host."""
 
 
 @dataclass(frozen=True)
 class Failure:
     cause: str
     details: str = ""
-    death: bool = False
+    death: bool = False  # The process was killed, exited or hung, and raised nothing.
+    connection_lost: bool = False
 
     @classmethod
     def of_exception(cls, who: str, error: BaseException) -> "Failure":
         if isinstance(error, ChildFailed):
             return error.failure
+        prefix = f"{who}: " if who else ""
         if isinstance(error, ExptrainError):
-            return cls(f"{who}: {error}" if who else str(error))
-        details = "".join(traceback.format_exception(error))
-        return cls(f"{who}: {describe(error)}" if who else describe(error), details)
+            return cls(f"{prefix}{error}", connection_lost=isinstance(error, ConnectionLost))
+        return cls(prefix + describe(error), "".join(traceback.format_exception(error)))
 
     @classmethod
     def of_exit(cls, who: str, exit_code: int) -> "Failure":

@@ -1,4 +1,4 @@
-"""Writing files: whole or not at all, and in forms that other programs read as meant."""
+"""Atomic file writes, strict JSON, and text that is safe in a spreadsheet's cell."""
 
 import json
 import math

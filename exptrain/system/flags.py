@@ -1,4 +1,4 @@
-"""The two things that a run's processes tell each other without a message: stop, and I am alive."""
+"""Values in shared memory through which a run's processes say "stop" and "I am making progress"."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ def _shared_words(count: int) -> memoryview:
 
 
 class StopFlag:
-    """The signal that asked the run to stop, or 0. Any process may raise it; the loop reads it at a merge."""
+    """The signal that asked the run to stop, or 0. Any process may set it, and the training loop polls it."""
 
     def __init__(self) -> None:
         self._word = _shared_words(1)
@@ -46,7 +46,7 @@ class StopFlag:
 
 
 class Pulse:
-    """A rank's count of things done, and whether it is only waiting for other ranks."""
+    """A rank's progress counter, which the watchdog reads, and whether the rank is waiting for other ranks."""
 
     def __init__(self) -> None:
         self._words = _shared_words(_WORDS_PER_CACHE_LINE)

@@ -1,4 +1,4 @@
-"""What the file system under a path means for processes on several hosts."""
+"""Whether a path is on a network file system, and whether other hosts see its locks."""
 
 from pathlib import Path
 

@@ -38,7 +38,7 @@ class Done:
 
 
 class Channel:
-    """One end of a link between processes. Plain pickle, since torch teaches `Connection.send` to use /dev/shm."""
+    """One end of a pipe. It pickles by itself, since `Connection.send` would put tensors into /dev/shm."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -51,7 +51,7 @@ class Channel:
 
 
 class Child:
-    """Runs `work(channel)` in a forked process. Its last message is `Done` or a `Failure`."""
+    """Forks to run `work(channel)`, then sends `Done` or a `Failure`, which with `sign_errors` starts with `name`."""
 
     def __init__(self, name: str, work: Callable[[Channel], None], *, sign_errors: bool = True) -> None:
         self.name = name
@@ -67,7 +67,7 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self.pid == 0:
             ours.close()
-            _live(name if sign_errors else "", work, theirs, parent)
+            _run_child(name if sign_errors else "", work, theirs, parent)
         theirs.close()
         self.channel = Channel(ours)
 
@@ -114,9 +114,7 @@ def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
     seconds = None if may_take_long else isolated_timeout.get()
 
     def give_up(*_: object) -> None:
-        raise TimeoutError(
-            f"no progress for {seconds:g} s (trainer.timeout). Threads started in __init__ are not forked"
-        )
+        raise TimeoutError(f"no progress for {seconds:g} s (trainer.timeout). Threads from __init__ are not forked")
 
     def timed(channel: Channel) -> None:
         signal.signal(signal.SIGALRM, give_up)
@@ -140,14 +138,14 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 def end_tree(pid: int) -> None:
     """Kills a child of ours and all that it started, and waits a moment until those are gone."""
-    doomed = descendants(pid)
+    processes = descendants(pid)
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
-    for process in doomed:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + 2
-    for process in doomed:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.002)
@@ -189,21 +187,21 @@ def _fork() -> int:
         return os.fork()
 
 
-def _live(signature: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
+def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
     channel = Channel(connection)
     try:
         _die_with(parent)
         gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
-        os.register_at_fork(after_in_child=connection.close)  # Or our death would not close the link.
+        os.register_at_fork(after_in_child=connection.close)  # Otherwise the pipe would outlive us.
         _reopen_files()
         last: Done | Failure = Done()
         try:
             work(channel)
         except BaseException as error:
-            last = Failure.of_exception(signature, error)
+            last = Failure.of_exception(error_prefix, error)
         _flush_output()
         channel.send(last)
-        # The parent ends us. Leaving by ourselves would break peers' connections and bury the cause in theirs.
+        # Wait to be killed. Exiting would break other ranks' connections, and their errors would hide the cause.
         while True:
             channel.receive()
     finally:

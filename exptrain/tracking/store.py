@@ -1,4 +1,4 @@
-"""Opens an MLflow store, making it first if need be, safely beside other runs that do the same."""
+"""Opens an MLflow store, and creates it if need be. Several runs may do so at the same time."""
 
 import contextlib
 import os
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries block one call for four minutes. We retry from the folder instead.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "PGCONNECT_TIMEOUT": "20"}
+_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "PGCONNECT_TIMEOUT": "20"}
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def import_mlflow() -> None:
-    os.environ.update(_PATIENCE | dict(os.environ) | QUIET_ENVIRONMENT)
+    os.environ.update(_TIMEOUTS | dict(os.environ) | QUIET_ENVIRONMENT)
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
 
@@ -30,10 +30,10 @@ def open_store(uri: str) -> "MlflowClient":
     import sqlalchemy
     from mlflow import MlflowClient
 
-    if (path := sqlite_path(uri)) and not _is_made(path):
+    if (path := sqlite_path(uri)) and not _exists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
-            if not _is_made(path):
+            if not _exists(path):
                 _make_sqlite(path)
                 promise_of(path).unlink(missing_ok=True)
     elif uri.startswith(_DATABASES) and not path:
@@ -60,12 +60,12 @@ def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
     return str(experiment.experiment_id)
 
 
-def _is_made(path: Path) -> bool:
+def _exists(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
 def _make_sqlite(path: Path) -> None:
-    """Under another name first: a store whose creation was cut short cannot be opened."""
+    """Builds it under another name first, since a store whose creation was cut short cannot be opened."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:

@@ -7,8 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from exptrain.errors import TrainingError
-from exptrain.system.failure import BROKEN_LINK
+from exptrain.system.failure import ConnectionLost
 from exptrain.system.flags import Pulse
 from exptrain.world.base import World
 from exptrain.world.gloo import Gloo
@@ -34,7 +33,8 @@ class NetworkWorld(Gloo):
             with super()._waiting():
                 yield
         except RuntimeError as error:
-            raise TrainingError(f"{BROKEN_LINK} ({str(error).splitlines()[0][-200:]})") from None
+            reason = str(error).splitlines()[0][-200:]
+            raise ConnectionLost(f"the connection to another host broke ({reason})") from None
 
 
 class TwoLevelWorld(World):

@@ -1,7 +1,6 @@
 """A real Slurm from Debian's packages, with a login host and two nodes, each in a network namespace."""
 
 import contextlib
-import ctypes
 import os
 import shutil
 import subprocess
@@ -15,7 +14,6 @@ from tests.harness import ROOT, Command, wait_until
 
 NODES = ("node0", "node1")
 CORES = 2
-_NEW_NETWORK = 0x40000000
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged")
 
 needs_slurm = pytest.mark.skipif(
@@ -69,9 +67,13 @@ class Slurm:
     def exptrain(self, *words):
         return Command(*words, before=self._log_in)
 
+    def output(self, status, *words):
+        command = self.exptrain(*words)
+        assert command.wait() == status, command.output
+        return command.output
+
     def _log_in(self):
-        with Path("/run/netns", self._login.name).open() as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), _NEW_NETWORK) == 0
+        self._login.enter()
         os.environ.update(self.environment)
 
 

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from exptrain.cluster.launcher_environment import Seat, first_node
+from exptrain.cluster.launcher_environment import LauncherEnvironment
+from exptrain.system.slurm import first_node
 from tests import mine, plain
 from tests.cluster.jobs import home, outputs, runs_of, statuses, tasks
 from tests.cluster.network import needs_namespaces, network
@@ -25,8 +26,9 @@ def test_the_first_node_of_a_list(nodes, first):
     assert first_node(nodes) == first
 
 
-def test_a_batch_script_with_several_tasks_is_one_process():
-    assert Seat.from_environment({"SLURM_JOB_ID": "3", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}).size == 1
+def test_a_batch_script_with_several_tasks_is_one_process(monkeypatch):
+    monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "3", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"})
+    assert LauncherEnvironment.read().size == 1
 
 
 @needs_namespaces
@@ -48,6 +50,11 @@ class TestHosts:
         assert run.summary["workers"] == 3
         assert_close(run.weights(), alone.weights())
         assert {path.name for path in run.dir.glob("clients/*")} == {path.name for path in alone.dir.glob("clients/*")}
+
+    def test_with_a_strategy_of_one_process_each_task_trains_its_own_run(self, hosts):
+        job = tasks(hosts, *own(), "strategy=single")
+        assert statuses(job) == [0, 0], outputs(job)
+        assert [len(runs_of(host)) for host in hosts] == [1, 1]
 
     def test_the_network_carries_one_gradient_for_each_host(self, hosts):
         job = tasks(hosts, *own(), *DDP, "model.width=20000", "trainer.epochs=4", each=2)

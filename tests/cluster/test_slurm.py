@@ -59,17 +59,14 @@ def test_a_run_on_two_nodes_equals_one_process(slurm, how):
     if how == "srun":
         slurm.run("srun", "-N2", "-c2", sys.executable, "-m", "exptrain", *words, "hydra.run.dir=sweep/0")
     else:
-        command = slurm.exptrain(*SUBMIT, *words, "hydra.launcher.nodes=2", "hydra.launcher.cpus_per_task=2")
-        assert command.wait() == 0, command.output
+        slurm.output(0, *SUBMIT, *words, "hydra.launcher.nodes=2", "hydra.launcher.cpus_per_task=2")
     run = Run("sweep/0")
     assert run.summary["workers"] == 2 * min(granted_cores(), 2)
     assert_close(run.weights(), train(*words, "strategy=single", "strategy.workers=1").weights())
 
 
 def test_a_strategy_for_one_host_is_not_submitted_to_two(slurm):
-    command = slurm.exptrain(*SUBMIT, "hydra.launcher.nodes=2")
-    assert command.wait() == 2
-    assert "strategy=single cannot span hydra.launcher.nodes=2" in command.output
+    assert "strategy=single cannot span hydra.launcher.nodes=2" in slurm.output(2, *SUBMIT, "hydra.launcher.nodes=2")
     assert not Path("sweep").exists()
 
 
@@ -81,9 +78,7 @@ def test_jobs_outlive_a_lost_terminal_are_followed_again_and_end_at_ctrl_c(slurm
     assert command.wait() == 129
     assert "goes on. Follow it again with: exptrain resume sweep" in command.output
     for override in ("trainer.epochs=3", "hydra/launcher=cores"):
-        command = slurm.exptrain("resume", "sweep", override)
-        assert command.wait() == 2
-        assert "still in Slurm's queue" in command.output
+        assert "still in Slurm's queue" in slurm.output(2, "resume", "sweep", override)
 
     command = slurm.exptrain("resume", "sweep")
     wait_until(lambda: "2 runs are still in the queue" in command.output)
@@ -91,8 +86,7 @@ def test_jobs_outlive_a_lost_terminal_are_followed_again_and_end_at_ctrl_c(slurm
     os.killpg(command.pid, signal.SIGINT)
     assert command.wait() == 130
     assert not slurm.queue()
-    command = slurm.exptrain("resume", "sweep", "hydra/launcher=cores")
-    assert command.wait() == 0, command.output
+    slurm.output(0, "resume", "sweep", "hydra/launcher=cores")
 
 
 def test_a_job_that_is_refused_or_dies_is_reported_and_a_recipes_launcher_is_kept(slurm):
@@ -101,27 +95,24 @@ def test_a_job_that_is_refused_or_dies_is_reported_and_a_recipes_launcher_is_kep
         "# @package _global_\ndefaults: [{override /hydra/launcher: submitit_slurm}]\n"
         "hydra: {launcher: {partition: nowhere, setup: [exit 3]}}\n"
     )
-    command = slurm.exptrain("-m", "--config-dir", "conf", "experiment=away", "hydra.sweep.dir=sweep", *own())
-    assert command.wait() == 2
-    assert "invalid partition specified: nowhere" in command.output
-    command = slurm.exptrain("resume", "sweep", "hydra.launcher.partition=main")
-    assert command.wait() == 1
-    assert f"Slurm job {job_of(0)} ended as FAILED. See sweep/.submitit/" in command.output
+    output = slurm.output(2, "-m", "--config-dir", "conf", "experiment=away", "hydra.sweep.dir=sweep", *own())
+    assert "invalid partition specified: nowhere" in output
+    output = slurm.output(1, "resume", "sweep", "hydra.launcher.partition=main")
+    assert f"Slurm job {job_of(0)} ended as FAILED. See sweep/.submitit/" in output
 
 
 def test_a_run_whose_lock_cannot_be_seen_from_here_lives_as_long_as_its_job(slurm):
     folder = train(*own(), "hydra.run.dir=run").dir
-    holder = "with RunFolder('run').locked(): print(flush=True); time.sleep(100)"
-    script = f"import time; from exptrain.storage.folder import RunFolder\n{holder}"
+    owner = "with RunFolder('run').locked(): print(flush=True); time.sleep(100)"
+    script = f"import time; from exptrain.storage.folder import RunFolder\n{owner}"
     job = slurm.start("srun", "--unbuffered", sys.executable, "-c", script, stdout=subprocess.PIPE)
     job.stdout.readline()
     (folder / "summary.json").write_text(json.dumps(Run(folder).summary | {"status": "running"}))
     # A copy is not locked, just as the file is not where each host keeps its locks to itself.
     Path(shutil.copy(folder / ".lock", "copy")).replace(folder / ".lock")
-    command = slurm.exptrain("resume", "run")
-    assert command.wait() == 2
+    output = slurm.output(2, "resume", "run")
     (name,) = slurm.queue()
-    assert f"still alive, in Slurm job {name} on node" in command.output
+    assert f"still alive, in Slurm job {name} on node" in output
     assert Run(folder).summary["status"] == "running"
     slurm.run("scancel", "--signal=KILL", name)
     job.communicate()
@@ -132,9 +123,8 @@ def test_a_run_whose_lock_cannot_be_seen_from_here_lives_as_long_as_its_job(slur
 
 def test_a_finished_sweep_whose_further_epochs_die_is_not_called_finished(slurm):
     assert slurm.exptrain("-m", *own(), "hydra.sweep.dir=sweep").wait() == 0
-    command = slurm.exptrain("resume", "sweep", "trainer.epochs=5", SUBMIT[1], "hydra.launcher.setup=[exit 3]")
-    assert command.wait() == 1
-    assert f"Slurm job {job_of(0)} ended as FAILED" in command.output
+    output = slurm.output(1, "resume", "sweep", "trainer.epochs=5", SUBMIT[1], "hydra.launcher.setup=[exit 3]")
+    assert f"Slurm job {job_of(0)} ended as FAILED" in output
 
 
 def test_a_preempted_run_requeues_itself_and_ends_with_the_unbroken_weights(slurm):

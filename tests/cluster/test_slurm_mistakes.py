@@ -1,4 +1,4 @@
-"""What needs no Slurm to be seen."""
+"""Slurm's keys and variables, tested without a running Slurm."""
 
 import os
 import subprocess
@@ -48,10 +48,8 @@ def test_a_job_leaves_sqlite_on_a_network_file_system_to_sync():
 
     def in_a_job_on_nfs():
         os.environ["SLURM_JOB_ID"] = "7"
-        mounts = [
-            *psutil.disk_partitions(all=True),
-            SimpleNamespace(mountpoint=str(store.parent), fstype="nfs4", opts="rw"),
-        ]
+        nfs = SimpleNamespace(mountpoint=str(store.parent), fstype="nfs4", opts="rw")
+        mounts = [*psutil.disk_partitions(all=True), nfs]
         psutil.disk_partitions = lambda all: mounts
 
     words = [*own(), "tracking.enabled=true", f"tracking.uri={store}", "hydra.run.dir=run"]

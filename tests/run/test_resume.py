@@ -114,10 +114,8 @@ def test_more_epochs_remember_the_best_the_patience_and_the_plateau():
     assert unbroken.summary["stopped_early"]
     train(*words, f"trainer.epochs={unbroken.summary['epochs'] - 1}", RUN)
     resumed = resume("trainer.epochs=40")
-    assert (resumed.summary["epochs"], resumed.summary["best"]) == (
-        unbroken.summary["epochs"],
-        unbroken.summary["best"],
-    )
+    for key in ("epochs", "best"):
+        assert resumed.summary[key] == unbroken.summary[key]
     assert_close(resumed.weights(), unbroken.weights(), 0)
     rows = resumed.rows
     assert resume().rows == rows

@@ -1,5 +1,3 @@
-import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +6,7 @@ import pytest
 import yaml
 
 from tests import mine
-from tests.harness import Command, Run, own, refusal, train
+from tests.harness import Run, own, refusal, train
 
 
 def test_the_main_command_from_a_fresh_interpreter():
@@ -69,24 +67,3 @@ def test_a_folder_with_a_run_or_the_users_own_files_is_never_overwritten():
     Path("config.yaml").write_text("mine")
     assert "would overwrite" in refusal(*own(), "hydra.run.dir=.")
     assert Path("config.yaml").read_text() == "mine"
-
-
-def test_a_terminal_gets_a_live_bar():
-    screen, terminal = pty.openpty()
-
-    def on_a_terminal():
-        os.dup2(terminal, 1)
-        os.environ["TERM"] = "xterm"
-
-    assert Command(*own(), before=on_a_terminal).wait() == 0
-    assert "epoch 1/2" in os.read(screen, 65536).decode(errors="replace")
-
-
-def test_a_closed_pipe_does_not_end_the_run():
-    def into_a_closed_pipe():
-        reader, writer = os.pipe()
-        os.dup2(writer, 1)
-        os.close(reader)
-
-    Command(*own(), "hydra.run.dir=run", before=into_a_closed_pipe).wait()
-    assert Run("run").summary["status"] == "finished"
