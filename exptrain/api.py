@@ -21,11 +21,11 @@ def train(
     """
     from exptrain.config.compose import Composer
     from exptrain.config.groups import shadowing
-    from exptrain.run.multi_host import mistakes_shared
+    from exptrain.run.multi_host import config_errors_shared
     from exptrain.run.start import start_run
     from exptrain.run.terminal import Terminal
 
-    with mistakes_shared():
+    with config_errors_shared():
         given = _given(model, data)
         composed = Composer(config_dir).compose(overrides, given=list(given))
     for file in shadowing(composed.config.settings.choices):

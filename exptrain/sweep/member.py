@@ -9,7 +9,7 @@ from exptrain.storage.folder import RunFolder, SweepFolder
 
 
 def train_planned(
-    path: Path, number: int, config: Config, sibling: RunFolder | None, *, together: bool = False
+    path: Path, number: int, config: Config, sibling: RunFolder | None, *, multi_host: bool = False
 ) -> None:
     folder = SweepFolder(path)
     plan, summary = folder.plan(number), folder.summary()
@@ -17,7 +17,7 @@ def train_planned(
     membership |= {"run_name": plan["name"], "varied": plan["varied"]}
     with contextlib.chdir(folder.home()):
         uri = summary["mlflow"]["tracking_uri"]
-        run_in_sweep(config, path / plan["dir"], uri, membership, sibling, together=together)
+        run_in_sweep(config, path / plan["dir"], uri, membership, sibling, multi_host)
 
 
 def has_read_its_data(run: RunFolder) -> bool:

@@ -25,7 +25,7 @@ from exptrain.sweep.slurm import SlurmJobs
 from exptrain.sweep.status_table import Board, Line
 from exptrain.system.failure import Failure
 from exptrain.system.flags import STOP_SIGNALS
-from exptrain.system.squeue import SlurmError
+from exptrain.system.slurm import SlurmError
 from exptrain.tracking.tracker import Tracker
 
 _LOOK_SECONDS = 0.05

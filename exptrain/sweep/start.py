@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from exptrain.cluster.launcher_environment import Seat
+from exptrain.cluster.launcher_environment import LauncherEnvironment
 from exptrain.cluster.restarts import Bookmark
 from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
@@ -42,7 +42,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
     plans.refuse_shared_folders(plan for plan, _ in planned)
     example = planned[0][1]
     fixed_path = None if sweep.path_is_default else sweep.path
-    bookmark = Bookmark(Seat.from_environment(), example.stored | {"sweep": list(words)}, fixed_path)
+    bookmark = Bookmark(LauncherEnvironment.read(), example.stored | {"sweep": list(words)}, fixed_path)
     if earlier := bookmark.folder(SweepFolder):  # The job that this command is in was requeued.
         resume_sweep(str(earlier), [])
         return
