@@ -1,4 +1,4 @@
-"""The Python interface. Its imports wait until they are needed, which keeps `--help` quick."""
+"""The Python interface. Each function imports what it needs, which keeps `--help` quick."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

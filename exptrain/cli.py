@@ -7,7 +7,7 @@ import shlex
 import signal
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,7 +24,7 @@ exptrain trains PyTorch models on all your CPU cores.
   exptrain predict DIR INPUT -o FILE    apply the best model to new data
   exptrain export DIR                   make an MLflow model of it
   exptrain compare DIR ...              rank runs, or the runs of a sweep
-  exptrain ui | sync DIR                open MLflow | deliver what it lacks
+  exptrain ui | sync DIR                open MLflow | upload a run to it
 
 Examples
   exptrain +strategy=ddp_cpu data=fashion_mnist model=cnn trainer.epochs=3
@@ -50,11 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if words and words[0] in COMMANDS:
-            return COMMANDS[words[0]](Parser(f"exptrain {words[0]}"), words[1:]) or 0
-        if words and words[0].isalpha():
-            hint = suggest(words[0], COMMANDS)
-            raise ConfigError(f"{words[0]} is neither a command nor KEY=VALUE. {hint}")
-        return train(Parser("exptrain", add_help=False), words) or 0
+            COMMANDS[words[0]](Parser(f"exptrain {words[0]}"), words[1:])
+        elif words and words[0].isalpha():
+            raise ConfigError(f"{words[0]} is neither a command nor KEY=VALUE. {suggest(words[0], COMMANDS)}")
+        else:
+            train(Parser("exptrain", add_help=False), words)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except ExptrainError as error:
@@ -65,9 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ChildFailed as error:
         print(f"error: {error}", file=sys.stderr)
         return ConfigError.exit_status
+    return 0
 
 
-def train(parser: Parser, words: list[str]) -> int | None:
+def train(parser: Parser, words: list[str]) -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--version", action="store_true")
@@ -104,7 +105,6 @@ def train(parser: Parser, words: list[str]) -> int | None:
         start_sweep(options.overrides, options.config_dir)
     else:
         api.train(*options.overrides, config_dir=options.config_dir)
-    return None
 
 
 def init(parser: Parser, words: list[str]) -> None:
@@ -133,7 +133,7 @@ def resume(parser: Parser, words: list[str]) -> None:
 
 
 def sync(parser: Parser, words: list[str]) -> None:
-    parser.description = "Delivers to MLflow what it has not received of these runs."
+    parser.description = "Uploads whatever MLflow has not yet received of these runs."
     parser.add_argument("folders", metavar="DIR", nargs="+")
     parser.add_argument("--uri", help="the store; default: the run's own")
     options = parser.parse_args(words)
@@ -159,11 +159,12 @@ def evaluate(parser: Parser, words: list[str]) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as data.path=new.csv")
     options = parser.parse_args(words)
+    from exptrain.inference.evaluate import evaluate_run
     from exptrain.inference.saved_run import SavedRun
     from exptrain.system.files import as_json
 
-    with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no JSON.
-        metrics, notes = SavedRun(options.folder, options.overrides).test_metrics()
+    with contextlib.redirect_stdout(sys.stderr):  # So that stdout holds only the JSON, whatever the user's code prints.
+        metrics, notes = evaluate_run(SavedRun(options.folder, options.overrides))
         print(*notes, sep="\n")
     print(as_json(metrics))
 
@@ -175,9 +176,10 @@ def predict(parser: Parser, words: list[str]) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="how to read INPUT, if it differs")
     parser.add_argument("--output", "-o", metavar="FILE", type=Path, required=True)
     options = parser.parse_intermixed_args(words)
+    from exptrain.inference.predict import predict
     from exptrain.inference.saved_run import SavedRun
 
-    count, notes = SavedRun(options.folder, options.overrides).predict(options.source, options.output)
+    count, notes = predict(SavedRun(options.folder, options.overrides), options.source, options.output)
     print(*notes, f"Wrote {count:,} prediction{'s' * (count != 1)} to {options.output}", sep="\n")
 
 
@@ -187,7 +189,7 @@ def export(parser: Parser, words: list[str]) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for predict")
     parser.add_argument("--output", "-o", type=Path, help="the model's folder; default: DIR/model")
     parser.add_argument("--register", metavar="NAME", help="also add it to MLflow's registry, as a new version")
-    parser.add_argument("--code", metavar="PATH", type=Path, action="append", default=[], help="carry this along too")
+    parser.add_argument("--code", metavar="PATH", type=Path, action="append", default=[], help="include this too")
     parser.add_argument("--uri", help="the store; default: the run's own")
     options = parser.parse_intermixed_args(words)
     from exptrain.export.writing import export
@@ -215,16 +217,7 @@ def ui(parser: Parser, words: list[str]) -> None:
     show_ui(resolve_uri(options.uri), options.port)
 
 
-COMMANDS: dict[str, Callable[[Parser, list[str]], int | None]] = {
-    "init": init,
-    "resume": resume,
-    "sync": sync,
-    "compare": compare,
-    "evaluate": evaluate,
-    "predict": predict,
-    "export": export,
-    "ui": ui,
-}
+COMMANDS = {command.__name__: command for command in (init, resume, sync, compare, evaluate, predict, export, ui)}
 
 
 def _help(config_dir: str | None) -> str:

@@ -15,7 +15,7 @@ class ExptrainError(Exception):
 
 
 class ConfigError(ExptrainError):
-    """Bad config or data. Found before training, it costs the user nothing."""
+    """A mistake in the config or the data, found before training starts."""
 
     exit_status = 2
 

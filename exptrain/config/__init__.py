@@ -1,1 +1,1 @@
-"""From the words of a command to checked, frozen settings."""
+"""Turns YAML files and overrides into typed, frozen settings. Nothing else imports Hydra."""

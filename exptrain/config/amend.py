@@ -1,4 +1,4 @@
-"""A stored config with overrides laid over it, for commands that come back to a run."""
+"""Applies overrides to a stored config, for `resume`, `evaluate`, `predict` and `export`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,14 +19,14 @@ def amend(stored: dict[str, Any], words: Sequence[str]) -> Config:
     for override in map(Override.parse, words):
         if override.picks_option:
             if (chosen := stored["choices"].get(override.key)) != override.value:
-                raise ConfigError(f"{override.key}={override.value}: this run has {override.key}={chosen}, for good.")
+                raise ConfigError(f"{override}: this run has {override.key}={chosen}, which cannot change.")
             continue
         with explained():
             parsed = OverridesParser.create().parse_override(override.for_hydra())
             if parsed.is_sweep_override():
-                raise ConfigError(f"{override.key}={override.value} has several values. Write a list as [a,b].")
+                raise ConfigError(f"{override} has several values. Write a list as [a,b].")
             value = parsed.value()
-            # The run's own paths are relative to where it was started; these are relative to here.
+            # The run's own paths are relative to where it was started; a new one is relative to here.
             is_path = override.key.startswith("data.") and override.key.endswith(("path", ".list"))
             if is_path and isinstance(value, str) and "${" not in value:
                 value = str(Path(value).expanduser().absolute())

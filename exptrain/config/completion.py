@@ -1,4 +1,4 @@
-"""What may follow on a command line. Hydra's scripts for bash, zsh and fish ask; its own answer knows no commands."""
+"""Tab completion. Hydra's shell scripts call this in place of Hydra's own, which does not know our commands."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ _FLAGS = ("--help", "--multirun", "--cfg", "--config-dir", "--version")
 
 
 def completions(line: str, commands: Collection[str]) -> list[str]:
-    """Nothing where a path follows, which the shell completes itself."""
+    """Empty where a path follows, which the shell completes itself."""
     *before, word = [*line.split(), *[""] * line.endswith(" ")][1:] or [""]
     if before and (before[0] in commands or before[-1] in ("--config-dir", "-cd")):
         return []
@@ -36,7 +36,7 @@ def completions(line: str, commands: Collection[str]) -> list[str]:
 
 
 def _keys(words: list[str], config_dir: str | None) -> list[str]:
-    """Under the options that the line has picked so far; of a sweep's, the first."""
+    """The config's keys under the options typed so far. Of a list of options, the first counts."""
     with contextlib.suppress(ConfigError), explained():
         picked = [
             Override.parse(word.partition(",")[0]) for word in words if word.lstrip("+").partition("=")[0] in GROUPS

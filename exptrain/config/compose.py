@@ -1,4 +1,4 @@
-"""Composition with Hydra. Its `DictConfig` goes no further than this package."""
+"""Composes a run's config from YAML files and overrides, with Hydra. No `DictConfig` leaves this package."""
 
 import contextlib
 import re
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -18,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
-from exptrain.config.loader import Loader
+from exptrain.config.hydra_internals import config_loader
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults
 from exptrain.config.resolved import Config, resolve
@@ -39,20 +37,16 @@ class Composer:
     """Composes the packaged files, those in ./conf, and those in `config_dir`. The later win."""
 
     def __init__(self, config_dir: str | Path | None = None) -> None:
-        # Hydra's public `initialize` holds global state that the caller may be using, and lets our files win.
-        search_path = create_config_search_path(f"file://{PACKAGED}")
         if config_dir is not None and not Path(config_dir).is_dir():
             raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
-        for folder in users_folders(config_dir):
-            search_path.prepend("user", f"file://{folder}", SearchPathQuery("main"))
         setup_globals()
         JobRuntime().set("name", "exptrain")
-        self.loader = Loader(search_path)
+        self.loader = config_loader(PACKAGED, users_folders(config_dir))
 
     def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
-        """`given` names the groups whose object comes from Python.
+        """`words` are the overrides, and `given` names the groups whose object is passed from Python.
 
-        With its `number` in a sweep, a run's folder is relative to the sweep's.
+        A sweep's run has a `number`, and its `run_dir` is relative to the sweep's folder.
         """
         overrides = [Override.parse(word) for word in words]
         with explained():
@@ -93,7 +87,7 @@ class Composer:
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
 
     def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:
-        """Where the command replaces a recipe's option, the values that the recipe gave that option must go."""
+        """Overriding a recipe's `model=cnn` with `model=mlp` also drops the values that the recipe set for the CNN."""
         picked = [o.key for o in overrides if o.key in GROUPS and o.key != "experiment"]
         if not choices["experiment"] or not picked:
             return {}
@@ -113,7 +107,7 @@ def _without_hydra(whole: DictConfig) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
-    """Lets `${hydra:…}` resolve, and leaves a calling Hydra application its own config."""
+    """Lets `${hydra:…}` resolve, and then restores the config of any Hydra application that called us."""
     holder = HydraConfig.instance()
     callers = holder.cfg
     with open_dict(whole):
@@ -126,6 +120,7 @@ def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
+    """Turns Hydra's errors into a `ConfigError` that says what to do."""
     try:
         yield
     except MissingConfigException as error:

@@ -35,7 +35,7 @@ class Override:
         return self.key in GROUPS or "/" in self.key
 
     def for_hydra(self) -> str:
-        """A `+` is never needed and never wrong: keys are checked after composition, with better errors."""
+        """Adds `++`, so that Hydra accepts any key. We check the keys after composing, with better errors."""
         if self.value is None:
             return f"~{self.key}"
         if self.picks_option:

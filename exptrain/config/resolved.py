@@ -13,7 +13,7 @@ from exptrain.config.secrets import Redactor, may_be_secret, without_login
 from exptrain.config.settings import Settings, check
 from exptrain.errors import ConfigError
 
-# These shape the result and hold no credentials, so they are stored by value and cannot change unnoticed.
+# These affect the result and hold no credentials, so their values are stored even if they come from the environment.
 _NEVER_SECRET = ("seed", "split.", "trainer.", "loader.", "optimizer.", "scheduler.")
 
 

@@ -1,4 +1,4 @@
-"""Keeps credentials out of all that a run writes."""
+"""Keeps credentials out of everything that a run writes."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def without_login(text: str) -> str:
 
 
 def usable_without_login(uri: str) -> str:
-    """A URI whose credentials were hidden, for when the environment has them: PGPASSWORD, MLFLOW_TRACKING_TOKEN."""
+    """Drops the `***` from a stored URI, so that a login from the environment, such as PGPASSWORD, applies."""
     return re.sub(r"(?<=[?&])[\w-]+=\*{3}&?", "", uri.replace(f"{HIDDEN}@", "")).rstrip("?&")
 
 
@@ -31,22 +31,14 @@ def may_be_secret(value: str) -> bool:
 def _forms(secret: str) -> set[str]:
     """How it may be printed: as it is, escaped, or, if it is a key of many lines, in pieces."""
     pieces = [secret, *(line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE)]
-    return {
-        form
-        for piece in pieces
-        for form in (piece, repr(piece)[1:-1], json.dumps(piece)[1:-1], " ".join(piece.split()))
-        if form
-    }
+    forms = ((piece, repr(piece)[1:-1], json.dumps(piece)[1:-1], " ".join(piece.split())) for piece in pieces)
+    return set().union(*forms) - {""}
 
 
 class Redactor:
     def __init__(self, from_environment: Mapping[str, str], uri: str | None = None) -> None:
-        self._replacements = {
-            form: f"${name}"
-            for name, value in from_environment.items()
-            if may_be_secret(value)
-            for form in _forms(value)
-        }
+        secrets = {name: value for name, value in from_environment.items() if may_be_secret(value)}
+        self._replacements = {form: f"${name}" for name, value in secrets.items() for form in _forms(value)}
         if uri and (login := _LOGIN.search(uri)):
             password = login[0][:-1].split(":", 1)[-1]
             self._replacements |= {text: HIDDEN for text in (password, unquote(password)) if may_be_secret(text)}

@@ -2,10 +2,9 @@
 
 import argparse
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from omegaconf import OmegaConf
 
+from exptrain.config import hydra_internals
 from exptrain.config.compose import Composer, explained
 from exptrain.config.groups import PRIMARY
 from exptrain.config.overrides import Override
@@ -14,14 +13,14 @@ from exptrain.errors import ConfigError, suggest
 
 def show(options: argparse.Namespace) -> None:
     composer = Composer(options.config_dir)
-    hydra = Hydra("exptrain", composer.loader)
+    hydra = hydra_internals.application(composer.loader)
     if options.shell_completion:
         hydra.shell_completion(PRIMARY, options.overrides)
         return
     words = [Override.parse(word).for_hydra() for word in options.overrides]
     with explained():
         if options.hydra_help:
-            hydra.hydra_help(PRIMARY, get_args_parser(), options)
+            hydra.hydra_help(PRIMARY, hydra_internals.argument_parser(), options)
         elif options.info:
             hydra.show_info(options.info, PRIMARY, words)
         elif options.cfg != "job":
@@ -31,7 +30,7 @@ def show(options: argparse.Namespace) -> None:
 
 
 def _show_job(config: dict[str, object], package: str | None) -> None:
-    """As the run would store it, which Hydra's own composition is not quite."""
+    """Prints the config as the run would store it, which differs a little from Hydra's own."""
     shown = OmegaConf.select(OmegaConf.create(config), package or "", default=ConfigError)
     if shown is ConfigError:
         raise ConfigError(f"--package {package}: there is no such key. {suggest(package or '', config)}")

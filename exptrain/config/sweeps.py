@@ -1,5 +1,6 @@
-"""Reads a sweep from the words of a command, in Hydra's grammar."""
+"""Reads from a command's overrides which keys a sweep varies, and how its runs are launched."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import Field, ValidationError
 
+from exptrain.config import hydra_internals
 from exptrain.config.compose import Composer, explained
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import flatten
@@ -90,21 +93,16 @@ def checked_search(values: dict[str, Any]) -> Search:
 def launch_with_hydra(
     composer: Composer, sweep: Sweep, folder: Path, numbers: list[int], work: Callable[[int], None]
 ) -> None:
-    """Has another of Hydra's launchers call `work` for each number."""
-    from hydra._internal.callbacks import Callbacks
-    from hydra._internal.hydra import Hydra
-    from hydra.core.global_hydra import GlobalHydra
-
+    """Runs `work` for each run's number under a launcher that is not ours, such as Hydra's `basic`."""
     with explained():
-        whole = composer.load(
-            [Override.parse(word) for word in sweep.fixed if word.startswith("hydra")], RunMode.MULTIRUN
-        )
+        overrides = [Override.parse(word) for word in sweep.fixed if word.startswith("hydra")]
+        whole = composer.load(overrides, RunMode.MULTIRUN)
     with open_dict(whole):
         whole.hydra.sweep.dir = str(folder / "launcher")
-    GlobalHydra.instance().initialize(Hydra("exptrain", composer.loader))
+    GlobalHydra.instance().initialize(hydra_internals.application(composer.loader))
     try:
-        context = HydraContext(composer.loader, Callbacks(whole))
-        launcher = Plugins.instance().instantiate_launcher(context, _NumberedTask(work), whole)
+        context = HydraContext(composer.loader, hydra_internals.callbacks(whole))
+        launcher = Plugins.instance().instantiate_launcher(context, functools.partial(_run_numbered, work), whole)
         own = [f"hydra.sweep.dir='{folder / 'launcher'}'", "hydra.sweep.subdir=${number}"]
         for result in launcher.launch([[*own, f"+number={number}"] for number in numbers], 0):
             _ = result.return_value  # Raises what the job raised.
@@ -112,12 +110,8 @@ def launch_with_hydra(
         GlobalHydra.instance().clear()
 
 
-@dataclass(frozen=True)
-class _NumberedTask:
-    work: Callable[[int], None]
-
-    def __call__(self, config: DictConfig) -> None:
-        self.work(config.number)
+def _run_numbered(work: Callable[[int], None], config: DictConfig) -> None:
+    work(config.number)
 
 
 def _axis(composer: Composer, override: Override) -> Axis | None:
@@ -128,7 +122,7 @@ def _axis(composer: Composer, override: Override) -> Axis | None:
     if parsed.is_interval_sweep():
         log = "log" in sweep.tags
         if not sweep.start < sweep.end or (log and sweep.start <= 0):
-            raise ConfigError(f"{override}: the range must rise{', from above 0' * log}.")
+            raise ConfigError(f"{override}: the range must go from low to high{', and start above 0' * log}.")
         return Axis(override.key, low=sweep.start, high=sweep.end, log=log)
     if parsed.is_range_sweep() and (not sweep.step or abs((sweep.stop - sweep.start) / sweep.step) > MOST_RUNS):
         raise ConfigError(f"{override} has over {MOST_RUNS:,} values. To search it, write int(interval(LOW,HIGH)).")

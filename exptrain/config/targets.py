@@ -55,7 +55,7 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
 
 
 def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
-    """A function with the config's arguments bound, or an object of a class that they were given to."""
+    """For a function, binds the config's arguments to it. For a class, builds an instance with them."""
     if isinstance(value, str) and not inspect.isclass(found := locate(value, key)):
         return found
     spec = {"_target_": value} if isinstance(value, str) else value
@@ -64,7 +64,7 @@ def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
 
 
 def check(spec: Any, key: str) -> None:
-    """Finds what `bind` would refuse, but builds nothing."""
+    """Raises what `bind` would, but builds nothing."""
     if isinstance(spec, list):
         for index, item in enumerate(spec):
             check(item, f"{key}.{index}")

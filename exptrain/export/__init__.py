@@ -1,1 +1,1 @@
-"""The best model as an MLflow model: writing it, and answering with it."""
+"""Writes a run's best model as an MLflow model, and serves requests with it."""

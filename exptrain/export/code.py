@@ -14,7 +14,7 @@ _IMPORT = re.compile(r"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
 
 
 def users_modules() -> dict[str, Path]:
-    """Those that this process has imported, and that no package manager installed."""
+    """The modules that this process has imported and no package manager installed."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {
         name: path
@@ -26,7 +26,7 @@ def users_modules() -> dict[str, Path]:
 
 
 def copy_code(modules: dict[str, Path], target: Path) -> None:
-    """exptrain goes along too: no package index has it, and one might have a stranger's of that name."""
+    """Copies exptrain too: it is on no package index, where its name might be someone else's."""
     shutil.copytree(Path(__file__).parents[1], target / "exptrain", ignore=_NOT_COPIED)
     shutil.copytree(PACKAGED, target / "exptrain/conf", ignore=_NOT_COPIED, dirs_exist_ok=True)
     for name, file in modules.items():
@@ -36,7 +36,7 @@ def copy_code(modules: dict[str, Path], target: Path) -> None:
 
 
 def requirements(modules: dict[str, Path]) -> list[str]:
-    """exptrain's own and those that the user's modules import, at the versions that are installed."""
+    """The packages that exptrain and the user's modules need, pinned to the installed versions."""
     ours = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("exptrain") or [] if "extra ==" not in line]
     imported = {name for file in modules.values() for name in _IMPORT.findall(file.read_text(errors="replace"))}
     owners = metadata.packages_distributions()

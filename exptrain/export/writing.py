@@ -1,4 +1,4 @@
-"""`exptrain export`: a folder that MLflow can load and serve, with nothing of the run's around."""
+"""`exptrain export`: writes a folder that MLflow can load and serve without the run's folder."""
 
 import contextlib
 import copy
@@ -12,6 +12,7 @@ from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
 from exptrain.export import code
 from exptrain.export.served import Served
+from exptrain.inference.predict import check_can_predict, data_keys_for_predicting
 from exptrain.inference.saved_run import SavedRun
 from exptrain.storage.folder import FORMAT, RunFolder
 from exptrain.system.process import isolated
@@ -25,7 +26,7 @@ def export(
 ) -> tuple[Path, list[str]]:
     """Returns the model's folder, and notes."""
     run = SavedRun(path, overrides)
-    output, notes = (output or run.folder.path / "model").absolute(), run.check_can_predict()
+    output, notes = (output or run.folder.path / "model").absolute(), check_can_predict(run)
     if run.settings.choices["model"] == "python":
         raise ConfigError("This run got its model from Python, so nothing can build it again. Use model=custom.")
     is_ours = (output / "MLmodel").is_file() and _LOADER in (output / "MLmodel").read_text()
@@ -38,12 +39,12 @@ def export(
 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as name:
         scratch = Path(name)
-        essence = _essence(run, scratch / "run")
-        modules, fields, answer = isolated(lambda: _try_out(essence, run.folder.home()))
-        essence.write("summary.json", essence.summary() | {"modules": _named_in(essence.config(), modules)})
+        stripped = _stripped_copy(run, scratch / "run")
+        modules, fields, prediction = isolated(lambda: _try_out(stripped, run.folder.home()))
+        stripped.write("summary.json", stripped.summary() | {"modules": _named_in(stripped.config(), modules)})
         code.copy_code(modules, scratch / "code")
         carried = [*(scratch / "code").iterdir(), *further_code]
-        models.save(scratch / "model", _LOADER, essence.path, carried, code.requirements(modules), fields, answer)
+        models.save(scratch / "model", _LOADER, stripped.path, carried, code.requirements(modules), fields, prediction)
         if output.exists():
             output.rename(scratch / "before")
         (scratch / "model").rename(output)
@@ -54,10 +55,10 @@ def export(
     return output, notes
 
 
-def _essence(run: SavedRun, path: Path) -> RunFolder:
+def _stripped_copy(run: SavedRun, path: Path) -> RunFolder:
     """A run's folder with only what predicting needs, and no path or address of this machine."""
     folder, config = RunFolder.create(path, renumber=False), copy.deepcopy(run.config.stored)
-    needed = {"_target_", *run.keys_for_predicting()} - {"list"}
+    needed = {"_target_", *data_keys_for_predicting(run)} - {"list"}
     config["data"] = {key: value for key, value in config["data"].items() if key in needed}
     config["task"] |= {"loss": None, "step": None, "metrics": None}
     config["tracking"] |= {"uri": None, "experiment": "exptrain", "run_name": None}
@@ -69,20 +70,20 @@ def _essence(run: SavedRun, path: Path) -> RunFolder:
     summary = {"format": FORMAT, "status": "finished", "directory": ".", "precision": run.settings.trainer.precision}
     folder.write("summary.json", summary)
     fitted = {key: value for key, value in run.fitted.preprocessing.items() if key != "list"}
-    told = {"task": run.fitted.task, "classes": run.fitted.classes, "data": fitted}
-    folder.write("preprocessing.json", run.folder.read("preprocessing.json") | told)
+    saved = {"task": run.fitted.task, "classes": run.fitted.classes, "data": fitted}
+    folder.write("preprocessing.json", run.folder.read("preprocessing.json") | saved)
     shutil.copyfile(run.folder.path / "best.pt", path / "best.pt")
     return folder
 
 
-def _try_out(essence: RunFolder, home: Path) -> tuple[dict[str, Path], Any, Any]:
-    """Returns the modules that answering takes, what a request holds, and an answer."""
+def _try_out(stripped: RunFolder, home: Path) -> tuple[dict[str, Path], Any, Any]:
+    """Predicts once. Returns the user's modules that this imported, the request's fields, and the prediction."""
     with contextlib.chdir(home):
-        served, answer = Served(essence.path), None
-        SavedRun(essence.path).best_model()
-        if (example := served.form.example()) is not None:
-            answer = served.predict(example)
-    return code.users_modules(), served.form.fields(), answer
+        served, prediction = Served(stripped.path), None
+        SavedRun(stripped.path).best_model()
+        if (example := served.format.example()) is not None:
+            prediction = served.predict(example)
+    return code.users_modules(), served.format.fields(), prediction
 
 
 def _named_in(config: dict[str, Any], modules: Iterable[str]) -> list[str]:

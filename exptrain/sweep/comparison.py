@@ -1,4 +1,4 @@
-"""Ranks runs by validation, finds the settings in which they differ, and folds seeds and folds together."""
+"""Ranks runs by validation, finds the settings in which they differ, and averages over seeds and folds."""
 
 import math
 import os
@@ -24,7 +24,7 @@ class Entry:
     folder: RunFolder
     summary: Summary
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those in which the runs differ."""
+    """The settings in which the compared runs differ."""
 
     @property
     def status(self) -> str:
@@ -34,9 +34,8 @@ class Entry:
     def name(self) -> str:
         if sweep := self.summary.get("sweep"):
             return str(sweep["run_name"])
-        return (
-            name_of({key: value for key, value in self.settings.items() if value is not None}) or self.folder.path.name
-        )
+        given = {key: value for key, value in self.settings.items() if value is not None}
+        return name_of(given) or self.folder.path.name
 
     def value(self, column: str) -> float | None:
         part, _, name = column.partition("/")
@@ -51,8 +50,7 @@ class Group:
     status: str
     entries: list[Entry]
 
-    def spread(self, column: str) -> tuple[float | None, float | None]:
-        """The mean, and the sample's standard deviation."""
+    def mean_and_deviation(self, column: str) -> tuple[float | None, float | None]:
         values = [value for entry in self.entries if (value := entry.value(column)) is not None]
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
@@ -79,7 +77,9 @@ class Comparison:
         groups = (
             Group({key: some[0].settings[key] for key in self.keys}, some[0].status, some) for some in members.values()
         )
-        self.groups = sorted(groups, key=lambda group: self._place(group.status, group.spread(self.metric)[0]))
+        self.groups = sorted(
+            groups, key=lambda group: self._place(group.status, group.mean_and_deviation(self.metric)[0])
+        )
 
     @property
     def best(self) -> Entry | None:
@@ -110,13 +110,13 @@ def _runs_under(path: Path, depth: int) -> list[RunFolder]:
         return [RunFolder.open(path)]
     if not depth or not path.is_dir() or not os.access(path, os.R_OK):
         return []
-    # MLflow's copies of the summaries are no runs.
+    # MLflow's copies of the summaries are not runs.
     inner = sorted(entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name != "mlartifacts")
     return [run for entry in inner if entry.is_dir() for run in _runs_under(entry, depth - 1)]
 
 
 def _note_differences(entries: list[Entry]) -> None:
-    """A key counts if it differs, and some run set it: what merely comes with an option is told by the option."""
+    """Finds the keys that differ and that some run set itself. An option's own defaults do not count."""
     flat, chosen = [], set(GROUPS)
     for entry in entries:
         config = entry.folder.config()
@@ -128,13 +128,12 @@ def _note_differences(entries: list[Entry]) -> None:
         flat.append({group: choices.get(group) for group in GROUPS} | values)
 
     def differs(key: str) -> bool:
-        """A key that an option lacks is told by the option too, unless the same options lack it and have it."""
+        """Compares only runs whose options can have the key: `model=mlp` does not differ in a key of `model=cnn`."""
         options = [str([values[group] for group in GROUPS]) for values in flat]
         owners = {option for option, values in zip(options, flat, strict=True) if key in values}
         return len({str(values.get(key)) for option, values in zip(options, flat, strict=True) if option in owners}) > 1
 
-    differing = [
-        key for key in dict.fromkeys(key for values in flat for key in values) if key in chosen and differs(key)
-    ]
+    keys = dict.fromkeys(key for values in flat for key in values)
+    differing = [key for key in keys if key in chosen and differs(key)]
     for entry, values in zip(entries, flat, strict=True):
         entry.settings = {key: values.get(key) for key in differing}

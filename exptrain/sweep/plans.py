@@ -42,9 +42,7 @@ def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], numbe
     except ConfigError as error:
         raise ConfigError(f"{name}: {error}") from None
     if composed.run_dir.is_absolute() or not composed.run_dir.parts or composed.run_dir.parts[0] in _RESERVED:
-        raise ConfigError(
-            f"hydra.sweep.subdir gives '{composed.run_dir}', which is no free name in the sweep's folder."
-        )
+        raise ConfigError(f"hydra.sweep.subdir gives '{composed.run_dir}'. Choose another name in the sweep's folder.")
     varied = {key: without_login(value) for key, value in values.items()}
     plan = {"number": number, "name": name, "varied": varied, "dir": str(composed.run_dir)}
     return plan | {"config": composed.config.stored}, composed.config
@@ -59,7 +57,7 @@ def import_once() -> None:
 
 
 def check_targets(named: Iterable[tuple[str, Config]]) -> None:
-    """All that can be known without reading the data: classes, their arguments, and the data's path."""
+    """Checks what can be checked without reading the data: classes, their arguments, and the data's path."""
     import torch
 
     from exptrain.data.paths import existing

@@ -45,7 +45,7 @@ def report(comparison: Comparison, folder: Path, screen: Screen) -> None:
 
 
 def _table(comparison: Comparison) -> Table:
-    """Shows the monitored metric, and the one that people quote beside it."""
+    """Shows the monitored metric, and accuracy, PSNR or MSE beside it."""
     names = [column.partition("/")[2] for column in comparison.columns() if "/" in column]
     quoted = next((name for name in ("accuracy", "psnr", "mse") if name in names), names[0])
     wanted = (comparison.metric, f"val/{quoted}", f"test/{quoted}", "seconds", "samples_per_s")
@@ -65,7 +65,7 @@ def _table(comparison: Comparison) -> Table:
 
 
 def _cell(group: Group, column: str) -> str:
-    mean, deviation = group.spread(column)
+    mean, deviation = group.mean_and_deviation(column)
     if mean is None:
         return ""
     if column in ("seconds", "samples_per_s"):
@@ -75,20 +75,12 @@ def _cell(group: Group, column: str) -> str:
 
 def _csv(comparison: Comparison) -> bytes:
     columns, text = comparison.columns(), io.StringIO()
-    spreads = (title for column in columns for title in (column, f"{column} deviation"))
-    rows: list[list[Any]] = [["rank", *comparison.keys, "runs", "status", *spreads, "best dir"]]
+    titles = (title for column in columns for title in (column, f"{column} deviation"))
+    rows: list[list[Any]] = [["rank", *comparison.keys, "runs", "status", *titles, "best dir"]]
     for place, group in enumerate(comparison.groups, 1):
-        values = (value for column in columns for value in group.spread(column))
-        rows.append(
-            [
-                place,
-                *group.settings.values(),
-                len(group.entries),
-                group.status,
-                *values,
-                str(group.entries[0].folder.path),
-            ]
-        )
+        values = (value for column in columns for value in group.mean_and_deviation(column))
+        best_dir = str(group.entries[0].folder.path)
+        rows.append([place, *group.settings.values(), len(group.entries), group.status, *values, best_dir])
     csv.writer(text).writerows([as_text(cell) for cell in row] for row in rows)
     return text.getvalue().encode()
 
@@ -102,11 +94,8 @@ def _picture(comparison: Comparison) -> bytes:
     for place, group in enumerate(comparison.groups):
         style = {"color": f"C{place}", "zorder": 3} if place < _MOST_CURVES else {"color": "0.85"}
         for index, entry in enumerate(group.entries):
-            points = [
-                (row["time"], row[comparison.metric])
-                for row, _ in entry.folder.metrics()
-                if row.get(comparison.metric) is not None
-            ]
+            rows = (row for row, _ in entry.folder.metrics() if row.get(comparison.metric) is not None)
+            points = [(row["time"], row[comparison.metric]) for row in rows]
             name = name_of({key: value for key, value in group.settings.items() if value is not None}) or "all"
             label = name[:60].replace("$", r"\$") if not index and place < _MOST_CURVES else None
             if points:

@@ -1,4 +1,4 @@
-"""Takes a sweep's runs from queued to ended."""
+"""Starts a sweep's runs as cores come free, or hands them to another launcher, and records how each ends."""
 
 import contextlib
 import functools
@@ -22,19 +22,19 @@ from exptrain.sweep.plans import Plan
 from exptrain.sweep.report import report
 from exptrain.sweep.search import Study
 from exptrain.sweep.slurm import SlurmJobs
-from exptrain.sweep.status_table import Board, Line
+from exptrain.sweep.status_table import RunStatus, StatusTable
 from exptrain.system.failure import Failure
 from exptrain.system.flags import STOP_SIGNALS
 from exptrain.system.slurm import SlurmError
 from exptrain.tracking.tracker import Tracker
 
-_LOOK_SECONDS = 0.05
-_SHARED_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_SLURM_POLL_SECONDS = 0.5
 _MOST_SIBLINGS = 8
 
 
 class _Delegated:
-    """The runs as another launcher calls them, perhaps one after the other in this very process."""
+    """What another launcher calls for each run. Hydra's `basic` does so in this process, one run after the other."""
 
     def __init__(self, works: dict[int, Callable[[], None]]) -> None:
         self._works, self._is_stopped = works, False
@@ -50,21 +50,21 @@ class _Delegated:
             print(f"run {number}: {error}", file=sys.stderr)
 
 
-class Conductor:
+class SweepScheduler:
     """The caller holds the folder's lock."""
 
     def __init__(self, folder: SweepFolder, total: int, signals: Signals, tracker: Tracker) -> None:
         self._folder, self._total, self._signals, self._tracker = folder, total, signals, tracker
-        self._board = Board(total)
+        self._table, self._where = StatusTable(total), short_path(folder.path)
         self._runs: dict[int, RunFolder] = {}
         self._queued: dict[int, Config] = {}
         self._planned: dict[int, Config] = {}
+        self._cores_wanted: dict[int, int | None] = {}
         self._first_on_data: dict[str, RunFolder] = {}
-        self._data_of: dict[int, str] = {}
         self._pruning: set[int] = set()
         self._study: Study | None = None
-        self._refusal: str | None = None
-        self._left_behind: list[str] = []
+        self._slurm_error: str | None = None
+        self._jobs_left: list[str] = []
         self._began = time.monotonic() - folder.summary()["seconds"]
         self._update(status="running")
         tracker.watch(folder)
@@ -73,35 +73,34 @@ class Conductor:
         self._study, self._propose = study, propose
 
     def add(self, plan: Plan, config: Config) -> None:
-        """Queues a run, unless it has come to its end before."""
+        """Queues a run, unless it is already finished or pruned."""
         number = plan["number"]
         run = self._runs[number] = RunFolder(self._folder.path / plan["dir"])
-        self._board.lines[number], self._data_of[number] = Line(plan["name"]), str(config.stored["data"])
-        self._planned[number] = config
-        self._note_data(number)
+        self._table.lines[number], self._planned[number] = RunStatus(plan["name"]), config
+        self._record_data(number)
         status = RunFolder.open(run.path).summary()["status"] if run.is_taken else None
         is_over = (status == "finished" and not self._was_extended(number)) or (status and run.summary().get("pruned"))
         if is_over or (self._study and not self._study.is_open(number)):
-            self._note_end(number, None)
+            self._record_end(number, None)
         else:
             self._queued[number] = config
+            with contextlib.chdir(self._folder.home()):  # Where a user's own strategy is imported from.
+                self._cores_wanted[number] = cores_wanted(config.settings)
 
-    def pack(self, launcher: CoreLauncher) -> None:
-        self._board.screen.row(
-            "sweep", f"{self._total} runs on {launcher.cores} cores, in {short_path(self._folder.path)}"
-        )
+    def run_here(self, launcher: CoreLauncher) -> None:
+        self._table.screen.row("sweep", f"{self._total} runs on {launcher.cores} cores, in {self._where}")
         try:
-            while self._fill(launcher) and not self._signals.insisted:
-                for number, failure in launcher.ended(_LOOK_SECONDS).items():
-                    self._note_end(number, failure)
-                    self._board.announce(number)
-                self._look_at_running(launcher)
+            while self._start_what_fits(launcher) and not self._signals.insisted:
+                for number, failure in launcher.ended(_POLL_SECONDS).items():
+                    self._record_end(number, failure)
+                    self._table.announce(number)
+                self._poll_runs(launcher)
         finally:
-            cut_short = launcher.running
+            cut_short = list(launcher.running)
             launcher.kill_all()
             for number in cut_short:
-                self._note_end(number, None)
-            self._board.close()
+                self._record_end(number, None)
+            self._table.close()
 
     def delegate(self, launch: Callable[[list[int], Callable[[int], None]], None]) -> None:
         """Hands the queue to a launcher that is not ours."""
@@ -111,25 +110,24 @@ class Conductor:
             launch(list(self._queued), _Delegated({number: self._work_for(number) for number in self._queued}))
         finally:
             for number in self._queued:
-                self._note_end(number, None)
+                self._record_end(number, None)
 
     def submit(self, jobs: SlurmJobs, launcher: dict[str, Any]) -> None:
         """Submits the queued runs that have no job yet, and follows all jobs. A lost terminal leaves them running."""
-        screen, stop = self._board.screen, self._signals.stop
+        screen, stop = self._table.screen, self._signals.stop
         if jobs.living:
             screen.row("slurm", f"{len(jobs.living)} runs are still in the queue, in job {', '.join(jobs.names())}")
         if (fresh := [number for number in self._queued if number not in jobs.living]) and not stop.signal:
-            wanted = max(cores_wanted(self._queued[number].settings) or 0 for number in fresh)
+            wanted = max(self._cores_wanted[number] or 0 for number in fresh)
             cores = launcher["cpus_per_task"] or -(-wanted // launcher["tasks_per_node"]) or None
             try:
                 jobs.submit(launcher | {"cpus_per_task": cores}, self._siblings(fresh))
             except SlurmError as error:
-                self._refusal, self._left_behind = str(error), jobs.names()
+                self._slurm_error, self._jobs_left = str(error), jobs.names()
                 return
-            where = short_path(self._folder.path)
             runs = f"{len(jobs.living)} run{'s' * (len(jobs.living) != 1)}"
-            screen.row("sweep", f"{runs} in Slurm job {', '.join(jobs.names())}, in {where}")
-        is_cancelled, complaint = False, None
+            screen.row("sweep", f"{runs} in Slurm job {', '.join(jobs.names())}, in {self._where}")
+        is_cancelled, last_error = False, None
         try:
             while jobs.living and not self._signals.insisted and stop.signal != signal.SIGHUP:
                 try:
@@ -138,24 +136,24 @@ class Conductor:
                         is_cancelled = True
                         screen.row("slurm", "Cancelled. The runs stop at a checkpoint; another Ctrl-C does not wait.")
                     for number, failure in jobs.ended().items():
-                        self._note_end(number, failure)
-                        self._board.announce(number)
+                        self._record_end(number, failure)
+                        self._table.announce(number)
                 except SlurmError as error:
-                    if complaint != (complaint := str(error)):
-                        screen.row("slurm", f"{complaint}. Trying again.")
-                self._look_at_jobs(jobs)
-                time.sleep(_SHARED_LOOK_SECONDS)
+                    if last_error != (last_error := str(error)):
+                        screen.row("slurm", f"{last_error}. Trying again.")
+                self._poll_jobs(jobs)
+                time.sleep(_SLURM_POLL_SECONDS)
         finally:
-            self._left_behind = [] if is_cancelled else jobs.names()
-            self._board.close()
+            self._jobs_left = [] if is_cancelled else jobs.names()
+            self._table.close()
 
-    def conclude(self, wait: float) -> None:
+    def finish(self, wait: float) -> None:
         """Reports, and raises unless every run is finished or pruned."""
-        board, screen = self._board, self._board.screen
-        failed = {number: line for number, line in board.lines.items() if line.state == "failed"}
-        is_complete = board.count("finished") + board.count("pruned") + len(failed) == self._total
+        table, screen = self._table, self._table.screen
+        failed = {number: line for number, line in table.lines.items() if line.state == "failed"}
+        is_complete = table.count("finished") + table.count("pruned") + len(failed) == self._total
         comparison = Comparison(self._folder.runs())
-        if is_complete and board.count("finished"):
+        if is_complete and table.count("finished"):
             report(comparison, self._folder.path, screen)
         best = comparison.best and {
             "name": comparison.best.name,
@@ -164,85 +162,87 @@ class Conductor:
         self._update(status="interrupted" if not is_complete else "failed" if failed else "finished", best=best)
         self._tracker.watch(self._folder, is_over=True)
         stop = self._signals.stop
-        told = self._tracker.finish(wait, hurry=bool(stop.signal), give_up=lambda: self._signals.insisted)
+        message = self._tracker.finish(wait, hurry=bool(stop.signal), give_up=lambda: self._signals.insisted)
         if run_id := self._tracker.run_id():
             self._update(mlflow=self._folder.summary()["mlflow"] | {"run_id": run_id})
-        if told:
-            screen.row("mlflow", told)
-        causes = "".join(
-            f"\n  {line.name} ({short_path(self._runs[n].path)}): {line.error}" for n, line in failed.items()
-        )
+        if message:
+            screen.row("mlflow", message)
+        causes = "".join(f"\n  {run.name} ({short_path(self._runs[n].path)}): {run.error}" for n, run in failed.items())
         if not is_complete:
-            resume = shlex.join(["exptrain", "resume", short_path(self._folder.path)])
-            if self._refusal:
-                others = f"\nSlurm job {', '.join(self._left_behind)} goes on." if self._left_behind else ""
-                raise ConfigError(f"{self._refusal}{others}\nMend it with: {resume} hydra.launcher.KEY=VALUE")
+            resume = shlex.join(["exptrain", "resume", self._where])
+            if self._slurm_error:
+                others = f"\nSlurm job {', '.join(self._jobs_left)} goes on." if self._jobs_left else ""
+                raise ConfigError(f"{self._slurm_error}{others}\nFix it with: {resume} hydra.launcher.KEY=VALUE")
             so_far = f"Failed so far:{causes}\n" if failed else ""
-            if self._left_behind:
-                told = f"Slurm job {', '.join(self._left_behind)} goes on. Follow it again with: {resume}"
-                raise Interrupted(so_far + told, stop.signal)
+            if self._jobs_left:
+                message = f"Slurm job {', '.join(self._jobs_left)} goes on. Follow it again with: {resume}"
+                raise Interrupted(so_far + message, stop.signal)
             raise Interrupted(f"{so_far}The sweep was stopped. Go on with: {resume}", stop.signal or signal.SIGTERM)
         if failed:
             raise TrainingError(f"{len(failed)} of {self._total} runs failed:{causes}")
 
-    def _fill(self, launcher: CoreLauncher) -> bool:
-        """Starts what fits, first come first. Returns whether anything is running."""
+    def _start_what_fits(self, launcher: CoreLauncher) -> bool:
+        """Starts, in order, the queued runs that fit the free cores. Returns whether anything is running."""
         while launcher.free and not self._signals.stop.signal:
             if not self._queued and self._study and len(self._runs) < self._total:
                 self._add_trial(len(self._runs))
                 continue
-            needs = ((number, launcher.cores_for(config.settings)) for number, config in self._queued.items())
+            # A run that names no number of workers takes all the cores, as it would alone.
+            needs = ((n, min(self._cores_wanted[n] or launcher.cores, launcher.cores)) for n in self._queued)
             if (fitting := next((pair for pair in needs if pair[1] <= launcher.free), None)) is None:
                 break
             number, cores = fitting
             launcher.launch(number, cores, self._work_for(number))
             del self._queued[number]
             self._tracker.watch(self._runs[number])
-            self._board.lines[number].state = "running"
-            self._board.announce(number)
+            self._table.lines[number].state = "running"
+            self._table.announce(number)
         return bool(launcher.running)
 
     def _work_for(self, number: int) -> Callable[[], None]:
-        sibling = self._first_on_data.get(self._data_of[number])
+        sibling = self._first_on_data.get(self._data_of(number))
         return functools.partial(train_planned, self._folder.path, number, self._queued[number], sibling)
 
     def _siblings(self, numbers: list[int]) -> dict[int, list[str]]:
-        """For each run a few on the same data, of which one may have read it by the time that its job starts."""
+        """For each run, a few others with the same `data` settings. Its job checks its files against one of theirs."""
         on_data = {data: [run] for data, run in self._first_on_data.items()}
         for number in numbers:
-            if len(runs := on_data.setdefault(self._data_of[number], [])) < _MOST_SIBLINGS:
+            if len(runs := on_data.setdefault(self._data_of(number), [])) < _MOST_SIBLINGS:
                 runs.append(self._runs[number])
-        return {n: [str(run.path.relative_to(self._folder.path)) for run in on_data[self._data_of[n]]] for n in numbers}
+        return {n: [str(run.path.relative_to(self._folder.path)) for run in on_data[self._data_of(n)]] for n in numbers}
 
-    def _note_data(self, number: int) -> None:
+    def _data_of(self, number: int) -> str:
+        return str(self._planned[number].stored["data"])
+
+    def _record_data(self, number: int) -> None:
         """Runs with the same `data` settings must find the same files, or their comparison would mean nothing."""
         run = self._runs[number]
         if has_read_its_data(run):
-            self._first_on_data.setdefault(self._data_of[number], run)
+            self._first_on_data.setdefault(self._data_of(number), run)
 
     def _add_trial(self, number: int) -> None:
         plan, config = self._propose(number)
         self._folder.write_plan(plan)
         self.add(plan, config)
 
-    def _look_at_running(self, launcher: CoreLauncher) -> None:
-        is_due = self._board.is_due()
+    def _poll_runs(self, launcher: CoreLauncher) -> None:
+        is_due = self._table.is_due()
         for number in launcher.running:
             run = self._runs[number]
             if self._study and self._study.should_prune(number, run):
                 self._pruning.add(number)
-            # Again and again, because a run that has only just started does not listen yet.
+            # Repeated at each poll, because a run that has only just started does not handle the signal yet.
             if self._signals.stop.signal or number in self._pruning:
                 launcher.ask_to_stop(number)
             if is_due and run.is_taken:
-                self._board.lines[number].update(run.summary())
+                self._table.lines[number].update(run.summary())
         self._tracker.run_id()
         if is_due:
-            self._board.draw()
+            self._table.draw()
 
-    def _look_at_jobs(self, jobs: SlurmJobs) -> None:
+    def _poll_jobs(self, jobs: SlurmJobs) -> None:
         for number, job in jobs.living.items():
-            run, line = self._runs[number], self._board.lines[number]
+            run, line = self._runs[number], self._table.lines[number]
             if not job or job.state == "COMPLETING":
                 continue
             state, before = "running" if job.state == "RUNNING" else "queued", line.state
@@ -256,17 +256,17 @@ class Conductor:
             line.state, line.error = state, None
             if state != before:
                 self._tracker.watch(run)
-                self._board.announce(number)
+                self._table.announce(number)
         self._tracker.run_id()
-        self._board.draw()
+        self._table.draw()
 
-    def _note_end(self, number: int, failure: Failure | None) -> None:
-        run, line = self._runs[number], self._board.lines[number]
+    def _record_end(self, number: int, failure: Failure | None) -> None:
+        run, line = self._runs[number], self._table.lines[number]
         summary = RunFolder.open(run.path).summary() if run.is_taken else None
         if summary is None:
             line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
             return
-        self._note_data(number)
+        self._record_data(number)
         if failure and failure.death and summary["status"] != "finished":
             summary |= {"status": "failed", "error": failure.cause}
             run.write("summary.json", summary)
@@ -278,14 +278,14 @@ class Conductor:
         if line.state == "finished" and self._was_extended(number):
             line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
         if failure and not failure.death:
-            line.state, line.error = "failed", failure.cause  # Perhaps a refusal, which leaves the folder as it was.
+            line.state, line.error = "failed", failure.cause  # A config error leaves the folder as it was.
         if self._study and line.state != "interrupted" and self._study.is_open(number):
             self._study.should_prune(number, run)  # Its last validations, which later trials are measured against.
             self._study.tell(number, summary)
         self._tracker.watch(run, is_over=True)
 
     def _was_extended(self, number: int) -> bool:
-        """Until such a run starts again, its folder says that it is finished."""
+        """Whether a finished run was given more epochs or patience. Its folder says `finished` until it restarts."""
         return has_more_to_do(self._runs[number].config(), self._planned[number].stored)
 
     def _update(self, **values: object) -> None:

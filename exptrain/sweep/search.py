@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
@@ -31,18 +30,15 @@ def direction_of(settings: Settings) -> StudyDirection:
     if settings.split.val == 0:
         raise ConfigError("search.trials needs a validation part to choose by. Raise split.val.")
     modes = {f"val/{name}": mode for task in TASKS.values() for name, mode in task.modes.items()}
-    if not (mode := settings.trainer.mode or modes.get(settings.trainer.monitor)):
-        raise ConfigError(
-            f"Say whether {settings.trainer.monitor} should be low or high, with trainer.mode=min or max."
-        )
+    if not (mode := settings.trainer.mode or modes.get(monitor := settings.trainer.monitor)):
+        raise ConfigError(f"Say whether {monitor} should be low or high, with trainer.mode=min or max.")
     return StudyDirection.MINIMIZE if mode == "min" else StudyDirection.MAXIMIZE
 
 
 class Study:
     def __init__(self, folder: SweepFolder, axes: list[Axis], search: Search, settings: Settings) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._search, self._monitor = search, settings.trainer.monitor
-        self._space = {axis.key: _distribution(axis) for axis in axes}
+        self._axes, self._search, self._monitor = axes, search, settings.trainer.monitor
         self._offsets: dict[int, int] = {}
         journal = folder.path / "study.log"
         if journal.exists():  # Drops a line that a crash cut short.
@@ -57,28 +53,24 @@ class Study:
         )
 
     def is_open(self, number: int) -> bool:
-        trials = self._study.get_trials(deepcopy=False)
-        return number >= len(trials) or trials[number].state == TrialState.RUNNING
+        return number >= len(trials := self._trials()) or trials[number].state == TrialState.RUNNING
 
     def values(self, number: int) -> dict[str, str]:
-        """The trial's values, as they would be typed. Those that it had already are kept."""
+        """The trial's values, as they would be typed. A resumed trial keeps the values that it had."""
         seed = seeds.derive("search", self._search.seed, number)
         self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=self._search.startup_trials)
-        if number == len(self._study.get_trials(deepcopy=False)):
+        if number == len(self._trials()):
             self._study.ask()
         trial = self._trial(number)
-        return {key: _as_typed(trial._suggest(key, distribution)) for key, distribution in self._space.items()}
+        return {axis.key: _as_typed(_suggest(trial, axis)) for axis in self._axes}
 
     def should_prune(self, number: int, run: RunFolder) -> bool:
-        """Reports the run's new validations."""
+        """Reports the run's new validation results to Optuna, and asks whether to stop it."""
         trial, has_news = None, False
         for row, offset in run.metrics(self._offsets.get(number, 0)):
             self._offsets[number] = offset
             trial = trial or self._trial(number)
-            if (
-                self._monitor in row
-                and row["epoch"] not in self._study.get_trials(deepcopy=False)[number].intermediate_values
-            ):
+            if self._monitor in row and row["epoch"] not in self._trials()[number].intermediate_values:
                 trial.report(math.nan if row[self._monitor] is None else row[self._monitor], row["epoch"])
                 has_news = True
         return bool(trial and has_news and self._search.prune and trial.should_prune())
@@ -90,16 +82,19 @@ class Study:
         else:
             self._study.tell(number, state=TrialState.PRUNED if summary.get("pruned") else TrialState.FAIL)
 
+    def _trials(self) -> list[optuna.trial.FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
     def _trial(self, number: int) -> optuna.Trial:
-        return optuna.Trial(self._study, self._study.get_trials(deepcopy=False)[number]._trial_id)
+        return optuna.Trial(self._study, self._trials()[number]._trial_id)
 
 
-def _distribution(axis: Axis) -> BaseDistribution:
+def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
     if axis.values:
-        return CategoricalDistribution(axis.values)
+        return trial.suggest_categorical(axis.key, axis.values)
     if isinstance(axis.low, int) and isinstance(axis.high, int):
-        return IntDistribution(axis.low, axis.high, log=axis.log)
-    return FloatDistribution(axis.low, axis.high, log=axis.log)
+        return trial.suggest_int(axis.key, axis.low, axis.high, log=axis.log)
+    return trial.suggest_float(axis.key, axis.low, axis.high, log=axis.log)
 
 
 def _as_typed(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The two ways into a sweep: a new folder, or one that holds it already."""
+"""Starts a sweep in a new folder, or resumes one from its folder."""
 
 import contextlib
 import dataclasses
@@ -24,14 +24,13 @@ from exptrain.errors import ConfigError
 from exptrain.run.signals import Signals
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.sweep import plans
-from exptrain.sweep.launcher import CoreLauncher
+from exptrain.sweep.launcher import CoreLauncher, strategy_declares
 from exptrain.sweep.plans import Plan
 from exptrain.sweep.slurm import SlurmJobs
 from exptrain.tracking.address import tracking_uri, uri_on_return
 from exptrain.tracking.tracker import Tracker
 
 _MOST_CHECKED = 20
-_ON_ONE_HOST = ("single", "prefetch", "hogwild", "pool", "auto")
 
 
 def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
@@ -53,7 +52,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
         _refuse_if_used(folder, [plan for plan, _ in planned])
         with _tracker(folder, uri, example, signals) as tracker:
             try:
-                _import_and_check(planned, sweep)
+                _import_and_check(planned, sweep, folder.path)
             except ConfigError:
                 tracker.close()
                 folder.discard()
@@ -66,43 +65,43 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
                 folder.write_plan(plan)
             folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
             bookmark.keep(folder.path)
-            _conduct(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
+            _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
 
 def resume_sweep(path: str, overrides: Sequence[str]) -> None:
     """The runs keep the configs that they were planned with, whatever has happened to the YAML files since."""
     folder = SweepFolder.open(path)
-    of_runs = [word for word in overrides if not _is_of_the_sweep(word)]
+    run_overrides = [word for word in overrides if not _is_sweep_key(word)]
     with Signals() as signals, folder.locked():
         summary = folder.summary()
-        planned = [_amended(folder, plan, of_runs) for plan in folder.plans()]
+        planned = [_amended(folder, plan, run_overrides) for plan in folder.plans()]
         config_dir, command, space = summary["config_dir"], _command(summary, overrides), summary["search"]
         with contextlib.chdir(folder.home()):
-            # A grid is all in the plans, so only its launcher is read again.
+            # A grid's configs are all in its plans, so only the launcher is composed again.
             composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)
             if summary.get("slurm") and not _picks_launcher(overrides):
-                sweep = _on_slurm_again(summary["slurm"], overrides)
+                sweep = _with_saved_launcher(summary["slurm"], overrides)
             else:
-                sweep = read_sweep(composer, [word for word in command if space or _is_of_the_sweep(word)])
+                sweep = read_sweep(composer, [word for word in command if space or _is_sweep_key(word)])
             if space:
                 _refuse_other_search(space, _space(composer, sweep))
             example = planned[0][1] if planned else plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
         _check_for_slurm(sweep, folder.path, planned)
         jobs = SlurmJobs(folder)
-        if jobs.living and (of_runs or not _slurm_of(sweep)):
+        if jobs.living and (run_overrides or not _slurm_of(sweep)):
             raise ConfigError(
                 f"{len(jobs.living)} of this sweep's runs are still in Slurm's queue. Resume without overrides to "
                 f"follow them, or first stop them with: scancel {' '.join(jobs.names())}"
             )
-        uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], of_runs)
+        uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], run_overrides)
         with _tracker(folder, uri, example, signals) as tracker:
             with contextlib.chdir(folder.home()):
-                _import_and_check(planned, sweep)
-            for plan, _ in planned if of_runs else ():
+                _import_and_check(planned, sweep, folder.path)
+            for plan, _ in planned if run_overrides else ():
                 folder.write_plan(plan)
             summary |= {"command": [without_login(word) for word in command], "slurm": _slurm_of(sweep)}
             folder.write("sweep.json", summary)
-            _conduct(folder, sweep, composer, planned, example, tracker, signals, jobs)
+            _schedule(folder, sweep, composer, planned, example, tracker, signals, jobs)
 
 
 def _picks_launcher(words: Sequence[str]) -> str | None:
@@ -110,7 +109,7 @@ def _picks_launcher(words: Sequence[str]) -> str | None:
 
 
 def _command(summary: Summary, overrides: Sequence[str]) -> list[str]:
-    """One launcher's keys mean nothing to another."""
+    """The stored command with the new overrides. If they pick another launcher, the old one's keys are dropped."""
     before, now = (_picks_launcher(words) for words in (summary["command"], overrides))
     is_other = now and now != (before or "cores")
     kept = (w for w in summary["command"] if not (is_other and Override.parse(w).key.startswith("hydra.launcher.")))
@@ -121,9 +120,9 @@ def _slurm_of(sweep: Sweep) -> dict[str, Any] | None:
     return sweep.launcher if sweep.launcher["_target_"] == SLURM_LAUNCHER else None
 
 
-def _on_slurm_again(before: dict[str, Any], overrides: Sequence[str]) -> Sweep:
+def _with_saved_launcher(before: dict[str, Any], overrides: Sequence[str]) -> Sweep:
     """The launcher is kept in the folder, since it may have come from a recipe, which is not read again."""
-    sweep = read_sweep(Composer(), ["hydra/launcher=submitit_slurm", *filter(_is_of_the_sweep, overrides)])
+    sweep = read_sweep(Composer(), ["hydra/launcher=submitit_slurm", *filter(_is_sweep_key, overrides)])
     keys = (Override.parse(word).key for word in overrides)
     typed = {key.split(".")[2] for key in keys if key.startswith("hydra.launcher.")}
     launcher = before | {name: value for name, value in sweep.launcher.items() if name in typed}
@@ -136,14 +135,8 @@ def _check_for_slurm(sweep: Sweep, path: Path, planned: list[tuple[Plan, Config]
         return
     if "%" in str(path.absolute()):
         raise ConfigError(f"Slurm would read the % in {path.absolute()} as a pattern. Choose another hydra.sweep.dir.")
-    check_slurm(launcher := resolved_launcher(sweep.launcher, path, planned[0][1].stored))
+    check_slurm(resolved_launcher(sweep.launcher, path, planned[0][1].stored))
     for _, config in planned:
-        # The job would refuse it too, but only after its wait in the queue.
-        if launcher["nodes"] > 1 and (name := config.settings.choices["strategy"]) in _ON_ONE_HOST:
-            raise ConfigError(
-                f"strategy={name} cannot span hydra.launcher.nodes={launcher['nodes']}. "
-                "Use strategy=ddp_cpu or strategy=local_sgd."
-            )
         for key, value in flatten({name: part for name, part in config.stored.items() if name != "tracking"}):
             if HIDDEN in str(value):
                 raise ConfigError(f"The login in {key} is not stored, so no job would get it. Use ${{oc.env:NAME}}.")
@@ -165,16 +158,24 @@ def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Sig
     return Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri))
 
 
-def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep) -> None:
+def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Path) -> None:
     plans.import_once()
     plans.check_targets((plan["name"], config) for plan, config in planned)
+    nodes = resolved_launcher(sweep.launcher, path, planned[0][1].stored)["nodes"] if _slurm_of(sweep) else 1
+    for _, config in planned if nodes > 1 else ():
+        # The job would refuse it too, but only after its wait in the queue.
+        if not strategy_declares(config.settings, "crosses_hosts", default=True):
+            raise ConfigError(
+                f"strategy={config.settings.choices['strategy']} cannot span hydra.launcher.nodes={nodes}. "
+                "Use strategy=ddp_cpu or strategy=local_sgd."
+            )
     if sweep.search.trials and planned:
         from exptrain.sweep.search import direction_of
 
         direction_of(planned[0][1].settings)
 
 
-def _is_of_the_sweep(word: str) -> bool:
+def _is_sweep_key(word: str) -> bool:
     return Override.parse(word).key.startswith(("search.", "hydra.", "hydra/"))
 
 
@@ -203,7 +204,7 @@ def _refuse_other_search(before: dict[str, Any], now: dict[str, Any]) -> None:
         raise ConfigError("trainer.epochs and trainer.patience cannot change in a search, whose trials are compared.")
 
 
-def _conduct(
+def _schedule(
     folder: SweepFolder,
     sweep: Sweep,
     composer: Composer,
@@ -213,30 +214,29 @@ def _conduct(
     signals: Signals,
     jobs: SlurmJobs,
 ) -> None:
-    from exptrain.sweep.scheduler import Conductor
+    from exptrain.sweep.scheduler import SweepScheduler
     from exptrain.sweep.search import Study
 
-    conductor = Conductor(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)
+    scheduler = SweepScheduler(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)
     if sweep.search.trials:
         study = Study(folder, sweep.axes, sweep.search, example.settings)
-        conductor.search_with(study, lambda n: plans.plan_run(composer, sweep.fixed, study.values(n), n))
+        scheduler.search_with(study, lambda n: plans.plan_run(composer, sweep.fixed, study.values(n), n))
     for plan, config in planned:
-        conductor.add(plan, config)
+        scheduler.add(plan, config)
     if sweep.launcher["_target_"] == OUR_LAUNCHER:
-        conductor.pack(CoreLauncher(sweep.launcher["cores"]))
+        scheduler.run_here(CoreLauncher(sweep.launcher["cores"]))
     elif _slurm_of(sweep):
-        conductor.submit(jobs, resolved_launcher(sweep.launcher, folder.path, example.stored))
+        scheduler.submit(jobs, resolved_launcher(sweep.launcher, folder.path, example.stored))
     else:
-        conductor.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
-    conductor.conclude(example.settings.tracking.wait)
+        scheduler.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
+    scheduler.finish(example.settings.tracking.wait)
 
 
 def _extremes(sweep: Sweep) -> list[dict[str, str]]:
     """Points that try each choice and each end of a range once, to check a search before it starts."""
     first = {axis.key: axis.extremes()[0] for axis in sweep.axes}
-    return [first] + [
-        first | {axis.key: value} for axis in sweep.axes for value in axis.extremes()[1:][-_MOST_CHECKED:]
-    ]
+    others = ({axis.key: value} for axis in sweep.axes for value in axis.extremes()[1:][-_MOST_CHECKED:])
+    return [first, *(first | other for other in others)]
 
 
 def _first_summary(

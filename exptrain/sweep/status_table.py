@@ -23,7 +23,7 @@ _REFRESH_SECONDS = 0.5
 
 
 @dataclass
-class Line:
+class RunStatus:
     name: str
     state: str = "queued"
     progress: str = ""
@@ -37,10 +37,10 @@ class Line:
         self.error = summary["error"]
 
 
-class Board:
+class StatusTable:
     def __init__(self, total: int) -> None:
         self.screen, self._total = Screen(), total
-        self.lines: dict[int, Line] = {}
+        self.lines: dict[int, RunStatus] = {}
         # No refreshing thread and no redirected output, because this process forks.
         options = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
         self._live = Live(console=self.screen, transient=True, **options) if self.screen.is_terminal else None  # type: ignore[arg-type]
@@ -52,9 +52,8 @@ class Board:
     def announce(self, number: int) -> None:
         if not self._live:
             line = self.lines[number]
-            self.screen.row(
-                line.state, f"{number + 1}/{self._total}  {line.name}  {line.error or line.progress}".rstrip()
-            )
+            text = f"{number + 1}/{self._total}  {line.name}  {line.error or line.progress}"
+            self.screen.row(line.state, text.rstrip())
 
     def is_due(self) -> bool:
         return bool(self._live) and time.monotonic() - self._drawn_at > _REFRESH_SECONDS

@@ -21,7 +21,7 @@ def tracking_uri(settings: Tracking) -> str | None:
 
 
 def uri_on_return(config: Config, recorded: str | None, overrides: Sequence[str]) -> str | None:
-    """The config's own URI counts only if it was typed just now, or comes from the environment."""
+    """The store of a resumed run. `tracking.uri` counts only if it is an override or comes from the environment."""
     tracking = config.settings.tracking
     is_typed = any(word.lstrip("+").startswith("tracking.uri=") for word in overrides)
     is_current = is_typed or "${" in str(config.stored["tracking"]["uri"])
@@ -29,7 +29,7 @@ def uri_on_return(config: Config, recorded: str | None, overrides: Sequence[str]
 
 
 def returning_uri(recorded: str | None, given: str | None) -> str:
-    """The store for a run that comes back: the one that it had, if that can be reached from here."""
+    """The `given` store, or else the one that the run `recorded`, or the default if that one is gone."""
     if given and HIDDEN not in given:
         return resolve_uri(given)
     is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists() and not promise_of(path).exists())
@@ -38,7 +38,7 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
 
 
 def promise_of(store: Path) -> Path:
-    """A file that says that the store is yet to be made, and not gone."""
+    """A marker file which says that the store is yet to be created, so that it is not taken for deleted."""
     return store.with_name(f".{store.name}.awaited")
 
 

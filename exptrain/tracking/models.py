@@ -2,45 +2,43 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from exptrain.config.secrets import Redactor, without_login
+import numpy as np
+
+from exptrain.config.secrets import without_login
 from exptrain.errors import ExptrainError
 from exptrain.storage.folder import RunFolder
 from exptrain.tracking.address import returning_uri
 from exptrain.tracking.store import import_mlflow, open_store
-from exptrain.tracking.sync import delivered
+from exptrain.tracking.sync import reason_of, upload_all
 
 
-class Column(NamedTuple):
+class RequestColumn(NamedTuple):
     name: str
     kind: str
     """One of MLflow's types, or `any`."""
     required: bool = True
 
 
-class Array(NamedTuple):
+class RequestArray(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
 
+Fields = list[RequestColumn] | RequestArray
+
+
 def save(
-    path: Path,
-    loader: str,
-    data: Path,
-    code: Sequence[Path],
-    requirements: list[str],
-    inputs: list[Column] | Array | None,
-    answer: Any,
+    path: Path, loader: str, data: Path, code: list[Path], requirements: list[str], inputs: Fields | None, output: Any
 ) -> None:
-    """`answer` is an example of the output, or None."""
+    """`output` is an example of a prediction, or None."""
     import_mlflow()
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
 
-    signature = ModelSignature(_input_schema(inputs), _output_schema(answer, inputs)) if inputs else None
+    signature = ModelSignature(_input_schema(inputs), _output_schema(output, inputs)) if inputs else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example was not provided")  # We have tried one ourselves.
         mlflow.pyfunc.save_model(
@@ -56,7 +54,7 @@ def save(
 def publish(folder: RunFolder, model: Path, name: str | None, given_uri: str | None) -> list[str]:
     """Adds the model to the folder's MLflow run, and with a `name` to the registry. Returns the URIs that load it."""
     uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri)
-    run_id, client = delivered(folder, uri), open_store(uri)
+    run_id, client = upload_all(folder, uri), open_store(uri)
     from mlflow.exceptions import MlflowException
     from mlflow.models import Model
 
@@ -66,11 +64,11 @@ def publish(folder: RunFolder, model: Path, name: str | None, given_uri: str | N
         client.log_artifacts(run_id, str(model), place)
         if not name:
             return [f"runs:/{run_id}/{place}"]
-        with contextlib.suppress(MlflowException):  # It may be there already. Any other refusal comes again below.
+        with contextlib.suppress(MlflowException):  # It may be there already. Any other error recurs below.
             client.create_registered_model(name)
         version = client.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
     except (MlflowException, OSError) as error:
-        reason = Redactor({}, uri)(" ".join(str(error).split()))[:300]
+        reason = reason_of(error, uri)
         raise ExptrainError(f"The model is in {model}, but {without_login(uri)} did not take it: {reason}") from None
     return [f"runs:/{run_id}/{place}", f"models:/{name}/{version.version}"]
 
@@ -82,22 +80,20 @@ def bad_request(message: str) -> Exception:
     return MlflowException.invalid_parameter_value(message)  # type: ignore[no-any-return]
 
 
-def _input_schema(inputs: list[Column] | Array) -> Any:
-    import numpy as np
+def _input_schema(inputs: Fields) -> Any:
     from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
-    if isinstance(inputs, Array):
+    if isinstance(inputs, RequestArray):
         return Schema([TensorSpec(np.dtype(inputs.dtype), inputs.shape)])
     return Schema([ColSpec(AnyType() if kind == "any" else kind, name, required) for name, kind, required in inputs])
 
 
-def _output_schema(answer: Any, inputs: list[Column] | Array) -> Any:
-    import numpy as np
+def _output_schema(prediction: Any, inputs: Fields) -> Any:
     from mlflow.models import infer_signature
     from mlflow.types.schema import Schema, TensorSpec
 
-    if not isinstance(inputs, Array) or answer is None:
-        return None if answer is None else infer_signature(None, answer).outputs
+    if not isinstance(inputs, RequestArray) or prediction is None:
+        return None if prediction is None else infer_signature(None, prediction).outputs
     is_fixed = -1 not in inputs.shape[1:]
-    shapes = {name: (-1, *(n if is_fixed else -1 for n in array.shape[1:])) for name, array in answer.items()}
-    return Schema([TensorSpec(np.dtype(answer[name].dtype.type), shape, name) for name, shape in shapes.items()])
+    shapes = {name: (-1, *(n if is_fixed else -1 for n in array.shape[1:])) for name, array in prediction.items()}
+    return Schema([TensorSpec(np.dtype(prediction[name].dtype.type), shape, name) for name, shape in shapes.items()])

@@ -1,4 +1,4 @@
-"""`exptrain sync`: delivers what a run could not."""
+"""`exptrain sync`: uploads to MLflow what a run could not upload while it trained."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -14,39 +14,42 @@ if TYPE_CHECKING:
 
 
 def sync(path: str, given_uri: str | None = None) -> str:
-    """Delivers a run, or a sweep with its runs, and returns where it now is."""
+    """Uploads a run, or a sweep with its runs, and returns where it now is."""
     folder = open_any(path)
     uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri)
-    return f"run {delivered(folder, uri)} at {without_login(uri)} is up to date"
+    return f"run {upload_all(folder, uri)} at {without_login(uri)} is up to date"
 
 
-def delivered(folder: Folder, uri: str) -> str:
+def upload_all(folder: Folder, uri: str) -> str:
     """Returns the MLflow run's id."""
     import_mlflow()
-    from exptrain.tracking.upload_queue import Dispatch
+    from exptrain.tracking.upload_queue import UploadQueue
 
-    dispatch = Dispatch(uri, log_errors=False)
+    uploads = UploadQueue(uri, log_errors=False)
     for each in (folder, *(folder.runs() if isinstance(folder, SweepFolder) else ())):
-        dispatch.watch(each, is_over=True)
-    if error := dispatch.deliver():
-        reason = Redactor({}, uri)(" ".join(str(error).split()))[:300]
+        uploads.watch(each, is_over=True)
+    if error := uploads.upload():
         raise ExptrainError(
-            f"Could not deliver to {without_login(uri)}: {reason}. The folder keeps it all. "
+            f"Could not upload to {without_login(uri)}: {reason_of(error, uri)}. The folder still has everything. "
             "If the store needs a login, set MLFLOW_TRACKING_URI or give --uri."
         )
-    return dispatch.run_ids[folder.path]
+    return uploads.run_ids[folder.path]
+
+
+def reason_of(error: Exception, uri: str) -> str:
+    return Redactor({}, uri)(" ".join(str(error).split()))[:300]
 
 
 def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> None:
-    """Ends the runs that the store takes to be running, where their folders know better."""
-    from exptrain.tracking.upload_queue import Dispatch
+    """Ends the MLflow runs that are still marked as running although their folders say that they ended."""
+    from exptrain.tracking.upload_queue import UploadQueue
 
-    dispatch = Dispatch(uri, log_errors=False)
+    uploads = UploadQueue(uri, log_errors=False)
     for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
         with contextlib.suppress(KeyError, ConfigError, OSError):
             path = run.data.tags["exptrain.folder"]
             folder = open_any(path)
             summary = folder.summary()
             if summary["id"] == run.data.tags["exptrain.id"] and summary["status"] != "running":
-                dispatch.watch(folder, is_over=True)
-    dispatch.deliver()
+                uploads.watch(folder, is_over=True)
+    uploads.upload()

@@ -1,4 +1,4 @@
-"""The process that feeds MLflow while a run trains. It may lag, or fail, without touching the run."""
+"""The process that uploads to MLflow while a run trains. It may lag or fail without harming the run."""
 
 import contextlib
 import os
@@ -49,7 +49,7 @@ class Tracker:
             self._child.kill()
 
     def watch(self, folder: Folder, *, is_over: bool = False) -> None:
-        """From now on the folder is delivered every few seconds, or, when it `is_over`, one last time."""
+        """From now on the folder is uploaded every few seconds, or, when it `is_over`, one last time."""
         if self._child:
             self._child.send((folder, is_over))
         elif self._shared_over and (store := sqlite_path(self._uri or "")) and not store.exists():
@@ -58,11 +58,11 @@ class Tracker:
                 promise_of(store).touch()
 
     def run_id(self) -> str | None:
-        self._listen(0)
+        self._receive(0)
         return self._run_id
 
     def finish(self, seconds: float, *, hurry: bool, give_up: Callable[[], bool]) -> str | None:
-        """Waits a bounded time for the last delivery, and says where the run is or why it is not."""
+        """Waits a bounded time for the last upload, and says where the run is or why it is not."""
         later = shlex.join(["exptrain", "sync", str(self._folder.path)])
         if self._shared_over:
             return (
@@ -77,13 +77,13 @@ class Tracker:
             seconds = min(seconds, max(_HURRIED_SECONDS, starting if sqlite_path(self._uri) else 0))
         deadline = time.monotonic() + seconds
         while self._outcome is None and time.monotonic() < deadline and not give_up():
-            self._listen(0.05)
+            self._receive(0.05)
         if isinstance(self._outcome, Done):
             return f"run {self._run_id}; see it {_how_to_look(self._uri)}"
         reason = self._redact(self._outcome.cause)[:200] if self._outcome else f"no answer in {seconds:.0f} s"
         return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
 
-    def _listen(self, seconds: float) -> None:
+    def _receive(self, seconds: float) -> None:
         while self._child and self._outcome is None and self._child.channel.connection.poll(seconds):
             message = self._child.receive()
             if isinstance(message, str):
@@ -98,13 +98,13 @@ class Tracker:
         from exptrain.tracking.store import import_mlflow, open_store
 
         import_mlflow()
-        from exptrain.tracking.upload_queue import Dispatch
+        from exptrain.tracking.upload_queue import UploadQueue
 
         if sqlite_path(self._uri):
             # Making a store and the first query take seconds of a core, which is free until the workers start.
             with contextlib.suppress(Exception):
                 open_store(self._uri).search_runs(["0"], max_results=1)
-        dispatch, told = Dispatch(self._uri), None
+        uploads, sent_id = UploadQueue(self._uri), None
         # A thread takes the messages, so that a server that does not answer never holds up the sender.
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_forward, args=(runner, inbox), daemon=True).start()
@@ -113,12 +113,12 @@ class Tracker:
             with contextlib.suppress(queue.Empty):
                 message = inbox.get(timeout=_ROUND_SECONDS if tries_left is None else 0.5)
                 while message != "finish":
-                    dispatch.watch(*message)
+                    uploads.watch(*message)
                     message = inbox.get_nowait()
                 tries_left = _LAST_TRIES
-            error = dispatch.deliver()
-            if (run_id := dispatch.run_ids.get(self._folder.path)) != told:
-                runner.send(told := run_id)
+            error = uploads.upload()
+            if (run_id := uploads.run_ids.get(self._folder.path)) != sent_id:
+                runner.send(sent_id := run_id)
             if tries_left is not None:
                 tries_left = tries_left - 1 if error else 0
         if error:

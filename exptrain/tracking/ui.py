@@ -1,4 +1,4 @@
-"""`exptrain ui`: MLflow's own UI, started light and on loopback."""
+"""`exptrain ui`: starts MLflow's own UI on loopback, without the services that it does not need."""
 
 import contextlib
 import os
@@ -28,19 +28,8 @@ def show_ui(uri: str, port: int | None) -> None:
     if (path := sqlite_path(uri)) and not path.exists():
         raise ConfigError(f"There is no store at {path}. Train a run from this folder first, or give --uri.")
     port = _free_port(port)
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        _HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
-    # The store goes by the environment, where other users' `ps` does not show a password.
+    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
+    # The store's URI is passed in the environment, since `ps` would show a password in the command.
     light = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     light |= {"MLFLOW_ENABLE_AI_GATEWAY": "false"}
     environment = os.environ | QUIET_ENVIRONMENT | light

@@ -1,4 +1,4 @@
-"""Brings one MLflow run up to date with one folder. Cut short at any point, it goes on without doubling a point."""
+"""Brings one MLflow run up to date with one folder. If interrupted, it continues and logs nothing twice."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ _ARTIFACTS = ("best.pt", "last.pt", "config.yaml", "preprocessing.json", "curves
 _METRICS_PER_BATCH, _PARAMS_PER_BATCH, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 6000
 
 
-class Courier:
+class RunUploader:
     def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
         self._folder, self._client, self._uri = folder, client, uri
         config, summary = folder.config(), folder.summary()
@@ -31,17 +31,17 @@ class Courier:
             name = sweep["run_name"]
             tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
         self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
-        self._describe(config)
-        receipt = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
-        self._offset: int = receipt["delivered_bytes"] if receipt.get("run_id") == self.run_id else 0
+        self._log_config(config)
+        progress = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
+        self._offset: int = progress["delivered_bytes"] if progress.get("run_id") == self.run_id else 0
         self._status: str | None = None
-        self._delivered: Summary | None = None
-        self._write_receipt()
+        self._uploaded: Summary | None = None
+        self._save_progress()
 
-    def deliver(self) -> None:
+    def upload(self) -> None:
         summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
-        self._deliver_metrics(summary["started"])
-        if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._delivered:
+        self._upload_metrics(summary["started"])
+        if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._uploaded:
             return
         if summary.get("pruned"):
             self._log(tags={"pruned": "true"})
@@ -52,19 +52,16 @@ class Courier:
         if summary["status"] == "running":
             self._client.update_run(self.run_id, "RUNNING")
         else:
-            self._deliver_artifacts(summary)
-            ended = round(1000 * (summary["started"] + summary["seconds"]))
-            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
-        self._status, self._delivered = summary["status"], summary | {"mlflow": None}
-        self._write_receipt()
+            self._upload_artifacts(summary)
+            _end_run(self._client, self.run_id, summary)
+        self._status, self._uploaded = summary["status"], summary | {"mlflow": None}
+        self._save_progress()
 
-    def _describe(self, config: dict[str, Any]) -> None:
+    def _log_config(self, config: dict[str, Any]) -> None:
         summary = self._folder.summary()
         values = dict(flatten({name: value for name, value in config.items() if name != "choices"}))
-        values |= config["choices"] | {
-            name: summary[name] for name in ("task", "split", "workers") if summary.get(name)
-        }
-        # Our own classes are told by the option's name already.
+        values |= config["choices"] | {key: summary[key] for key in ("task", "split", "workers") if summary.get(key)}
+        # The `_target_` of a built-in option says no more than the option's name.
         params = {_key(name): _text(value) for name, value in values.items() if not str(value).startswith("exptrain.")}
         # MLflow never changes a param, so a value that changed on resuming becomes a tag.
         logged = self._client.get_run(self.run_id).data.params
@@ -82,7 +79,7 @@ class Courier:
             while batch := list(itertools.islice(entities, _PARAMS_PER_BATCH)):
                 self._client.log_batch(self.run_id, **{kind: batch}, synchronous=True)  # type: ignore[arg-type]
 
-    def _deliver_metrics(self, started: float) -> None:
+    def _upload_metrics(self, started: float) -> None:
         """A point's time comes from its row, and MLflow drops a point that it already has."""
         rows = self._folder.metrics(self._offset)
         while some := list(itertools.islice(rows, _METRICS_PER_BATCH)):
@@ -95,9 +92,9 @@ class Courier:
             while batch := list(itertools.islice(points, _METRICS_PER_BATCH)):
                 self._client.log_batch(self.run_id, metrics=batch, synchronous=True)
             self._offset = some[-1][1]
-            self._write_receipt()
+            self._save_progress()
 
-    def _deliver_artifacts(self, summary: Summary) -> None:
+    def _upload_artifacts(self, summary: Summary) -> None:
         for path in (self._folder.path / name for name in _ARTIFACTS):
             if path.exists():
                 self._client.log_artifact(self.run_id, str(path))
@@ -109,12 +106,12 @@ class Courier:
                 (link := Path(scratch) / "last.pt").symlink_to(path)
                 self._client.log_artifact(self.run_id, str(link), "checkpoints")
 
-    def _write_receipt(self) -> None:
-        receipt = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
-        self._folder.write("tracking.json", receipt | {"delivered_bytes": self._offset, "status": self._status})
+    def _save_progress(self) -> None:
+        progress = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
+        self._folder.write("tracking.json", progress | {"delivered_bytes": self._offset, "status": self._status})
 
 
-class SweepCourier:
+class SweepUploader:
     """A sweep is a parent run, which holds the comparison and names the best run."""
 
     def __init__(self, folder: SweepFolder, client: MlflowClient, uri: str) -> None:
@@ -124,7 +121,7 @@ class SweepCourier:
         experiment = experiment_id(client, uri, summary["experiment"])
         self.run_id = find_or_create_run(client, experiment, summary, summary["name"], tags)
 
-    def deliver(self) -> None:
+    def upload(self) -> None:
         summary = self._folder.summary()
         if summary["status"] == self._status:
             return
@@ -135,13 +132,12 @@ class SweepCourier:
                 self._client.log_artifact(self.run_id, str(path))
             if summary["best"]:
                 self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
-            ended = round(1000 * (summary["started"] + summary["seconds"]))
-            self._client.set_terminated(self.run_id, _STATUS[summary["status"]], ended)
+            _end_run(self._client, self.run_id, summary)
         self._status = summary["status"]
 
 
 def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, name: str, tags: dict[str, str]) -> str:
-    """Looks by a tag first, since the answer that carried a new run's id may have been lost."""
+    """Looks by a tag first, since the response that carried a new run's id may have been lost."""
     query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
     for run in client.search_runs([experiment], query, ViewType.ALL, max_results=1):
         if run.info.lifecycle_stage == "deleted":
@@ -149,6 +145,10 @@ def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, 
         return str(run.info.run_id)
     tags = tags | {"exptrain.id": summary["id"], "mlflow.source.name": "exptrain", "mlflow.source.type": "LOCAL"}
     return str(client.create_run(experiment, round(1000 * summary["started"]), tags, name[:250]).info.run_id)
+
+
+def _end_run(client: MlflowClient, run_id: str, summary: Summary) -> None:
+    client.set_terminated(run_id, _STATUS[summary["status"]], round(1000 * (summary["started"] + summary["seconds"])))
 
 
 def _key(name: str) -> str:

@@ -98,6 +98,16 @@ def test_nothing_stays_from_an_earlier_composition():
         assert (settings.seed, settings.trainer.epochs) == (seed, epochs)
 
 
+def test_composing_needs_none_of_the_private_names_that_speed_it_up(monkeypatch):
+    expected = settings("model=cnn")
+    monkeypatch.delattr("hydra.plugins.config_source.ConfigSource._normalize_file_name")
+    loader = Composer().loader
+    monkeypatch.undo()  # This release of Hydra calls it itself.
+    monkeypatch.setattr("exptrain.config.compose.config_loader", lambda *_: loader)
+    assert type(loader).__name__ == "ConfigLoaderImpl"
+    assert settings("model=cnn") == expected
+
+
 def test_a_folder_is_named_by_the_time_of_its_own_composition():
     for _ in range(2):
         Composer().compose([])

@@ -17,6 +17,7 @@ from exptrain.data import files
 from exptrain.data.arrays import reading as arrays
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
+from exptrain.inference.evaluate import evaluate_run
 from exptrain.inference.saved_run import SavedRun
 from tests.harness import assert_close, refusal, train, under
 
@@ -190,10 +191,10 @@ def test_predict_gives_the_users_labels_and_the_test_accuracy(more):
     assert set(table["prediction"]) <= {"'=high", "low"}
     hits = table["prediction"].str.lstrip("'") == WORDS[18:]
     assert hits.mean() == pytest.approx(run.summary["test"]["accuracy"])
-    assert SavedRun(run.dir).test_metrics()[0] == pytest.approx(run.summary["test"])
+    assert evaluate_run(SavedRun(run.dir))[0] == pytest.approx(run.summary["test"])
     torch.save((X[0], "other"), "samples/s5.pt")
     with pytest.raises(ConfigError, match=r"s5\.pt has the target 'other'"):
-        SavedRun(run.dir).test_metrics()
+        evaluate_run(SavedRun(run.dir))
 
 
 def test_predict_takes_inputs_alone_and_refuses_other_shapes(capsys):

@@ -15,6 +15,7 @@ from exptrain.data import hdf5
 from exptrain.data.hdf5.rows import Stored
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, TrainingError
+from exptrain.inference.evaluate import evaluate_run
 from exptrain.inference.saved_run import SavedRun
 from exptrain.models.cnn import CNN
 from exptrain.models.torchvision import classifier
@@ -160,7 +161,7 @@ def test_predict_reproduces_the_test_error(output):
     else:
         answers = np.load(output) if output == "out.npy" else pd.read_parquet(output).set_index("row").to_numpy()
     assert np.square(answers - Y[:200]).mean() == pytest.approx(run.summary["test"]["mse"], rel=1e-5)
-    assert SavedRun(run.dir).test_metrics()[0] == pytest.approx(run.summary["test"])
+    assert evaluate_run(SavedRun(run.dir))[0] == pytest.approx(run.summary["test"])
 
 
 @pytest.mark.skipif(not USPS.exists(), reason="usps.h5 is not in ../shared/data")

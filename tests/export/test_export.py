@@ -41,7 +41,7 @@ def finish(*words):
     return command.output
 
 
-def answer(model, request, store=None):
+def served(model, request, store=None):
     """In a process of its own, since loading a model changes the path."""
 
     def ask():
@@ -56,6 +56,11 @@ def answer(model, request, store=None):
 def predicted(run, source):
     finish("predict", run.dir, source, "--output", "answers.parquet")
     return pd.read_parquet("answers.parquet")
+
+
+def assert_served_as_predicted(run, request, source, left_out):
+    finish("export", run.dir)
+    assert_same(served(run.dir / "model", request), predicted(run, source).drop(columns=left_out))
 
 
 def assert_same(ours, theirs):
@@ -128,7 +133,7 @@ def test_each_registered_version_keeps_its_own_weights():
         finish("resume", run.dir, "trainer.epochs=3")
     assert not torch.allclose(*expected)
     for version, chances in enumerate(expected, 1):
-        given = answer(f"models:/points/{version}", points.numpy(), run.summary["mlflow"]["tracking_uri"])
+        given = served(f"models:/points/{version}", points.numpy(), run.summary["mlflow"]["tracking_uri"])
         np.testing.assert_allclose(given["probabilities"], chances, atol=1e-12)
         assert given["prediction"].tolist() == chances.argmax(1).tolist()
 
@@ -136,8 +141,7 @@ def test_each_registered_version_keeps_its_own_weights():
 def test_a_forecast():
     ROWS[["day", "legs"]].to_csv("rows.csv", index=False)
     run = train("data=timeseries", *TABLE, "data.time=DAY", "data.window=4", "data.horizon=2")
-    finish("export", run.dir)
-    assert_same(answer(run.dir / "model", pd.read_csv("rows.csv")), predicted(run, "rows.csv").drop(columns="part"))
+    assert_served_as_predicted(run, pd.read_csv("rows.csv"), "rows.csv", "part")
 
 
 def test_images():
@@ -145,20 +149,18 @@ def test_images():
     for number in range(3):
         Image.fromarray(RANDOM.integers(0, 256, (20, 20), np.uint8)).save(f"photos/{number}.jpg")
     run, images = train("trainer.epochs=1"), [file.read_bytes() for file in sorted(Path("photos").iterdir())]
-    finish("export", run.dir)
-    assert_same(
-        answer(run.dir / "model", pd.DataFrame({"image": images})), predicted(run, "photos").drop(columns="file")
-    )
+    assert_served_as_predicted(run, pd.DataFrame({"image": images}), "photos", "file")
 
 
-def test_trees():
+@pytest.mark.parametrize("reader", ["exptrain.data.trees", "my_reader"])
+def test_trees_also_from_a_users_reader(reader):
+    Path("my_reader.py").write_text("from exptrain.data.trees import REQUEST_FORMAT, read, read_queries")
     trees = [f"({n % 2} (0 a{n % 3}) (1 b))" for n in range(20)]
     Path("trees.txt").write_text("\n".join(trees))
-    run = train("data=trees", "data.path=trees.txt", "model=tree_lstm", "trainer.epochs=1")
-    finish("export", run.dir)
-    assert_same(
-        answer(run.dir / "model", pd.DataFrame({"tree": trees})), predicted(run, "trees.txt").drop(columns="line")
+    run = train(
+        "data=trees", "data.path=trees.txt", f"data._target_={reader}.read", "model=tree_lstm", "trainer.epochs=1"
     )
+    assert_served_as_predicted(run, pd.DataFrame({"tree": trees}), "trees.txt", "line")
 
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_overwritten(capsys):
@@ -183,4 +185,4 @@ def test_outputs_are_not_silently_taken_for_classes_nor_a_collate_function_left_
     finish("export", run.dir, "loader.collate_fn=null", "task.kind=regression")
     (model := mine.Net().double()).load_state_dict(run.weights("best.pt"))
     points = mine.Points().x
-    np.testing.assert_allclose(answer(run.dir / "model", points.numpy())["prediction"], model(points).detach())
+    np.testing.assert_allclose(served(run.dir / "model", points.numpy())["prediction"], model(points).detach())

@@ -14,7 +14,8 @@ from exptrain import cli
 from tests import mine
 from tests.harness import Command, Run, assert_close, own, train, wait_until
 
-SWEEP = ["-m", *own(), "hydra.sweep.dir=sweep", "strategy.workers=1", "hydra.launcher.cores=2"]
+ANY_LAUNCHER = ["-m", *own(), "hydra.sweep.dir=sweep", "strategy.workers=1"]
+SWEEP, UNDER_BASIC = [*ANY_LAUNCHER, "hydra.launcher.cores=2"], [*ANY_LAUNCHER, "hydra/launcher=basic"]
 
 
 def runs():
@@ -24,9 +25,8 @@ def runs():
 def table(folder="sweep"):
     with Path(folder, "comparison.csv").open() as file:
         rows = list(csv.DictReader(file))
-    return [
-        {k: v for k, v in row.items() if not k.startswith(("seconds", "samples_per_s", "best dir"))} for row in rows
-    ]
+    varying = "seconds", "samples_per_s", "best dir"
+    return [{key: value for key, value in row.items() if not key.startswith(varying)} for row in rows]
 
 
 def finish(*words, status=0):
@@ -39,9 +39,8 @@ def finish(*words, status=0):
 def test_a_sweep_is_a_parent_with_named_children_and_gives_the_numbers_of_separate_runs(capsys):
     words = ["+strategy=single,ddp_cpu", "optimizer.lr=0.01,0.05", "seed=0,1", "tracking.enabled=true"]
     output = finish(*SWEEP, *words)
-    assert_close(
-        Run("sweep/7").weights(), train(*own(), "strategy.workers=1", "optimizer.lr=0.05", "seed=1").weights(), 0
-    )
+    alone = train(*own(), "strategy.workers=1", "optimizer.lr=0.05", "seed=1")
+    assert_close(Run("sweep/7").weights(), alone.weights(), 0)
 
     parent = json.loads(Path("sweep/sweep.json").read_text())["mlflow"]
     client = MlflowClient(parent["tracking_uri"])
@@ -118,12 +117,8 @@ def test_a_sweep_that_is_stopped_halfway_resumes_to_the_same_table(number):
     assert command.wait() == (-number if number == signal.SIGKILL else 128 + number)
     assert number == signal.SIGKILL or command.output.splitlines()[-1].endswith("exptrain resume sweep")
     wait_until(lambda: not command.living(), 5)
-    done = {
-        path: path.stat().st_mtime_ns
-        for run in runs()
-        if run.summary["status"] == "finished"
-        for path in run.dir.glob("*.pt")
-    }
+    finished = (run.dir for run in runs() if run.summary["status"] == "finished")
+    done = {path: path.stat().st_mtime_ns for folder in finished for path in folder.glob("*.pt")}
     assert 0 < len(done) < 12
 
     assert "optimizer.momentum" in finish("resume", "sweep", "optimizer.momentum=0", status=2)
@@ -142,15 +137,8 @@ def test_a_sweep_is_never_overwritten_and_trains_further_on_request():
 
 
 def test_five_folds_validate_each_sample_once_and_are_folded_into_a_mean():
-    words = [
-        "split=kfold",
-        "split.folds=5",
-        "split.fold=0,1,2,3,4",
-        "data.val=null",
-        "split.test=null",
-        "trainer.epochs=1",
-    ]
-    finish(*SWEEP, *words, "model.journal=seen${split.fold}")
+    words = "split=kfold", "split.folds=5", "split.fold=0,1,2,3,4", "data.val=null", "split.test=null"
+    finish(*SWEEP, *words, "trainer.epochs=1", "model.journal=seen${split.fold}")
     folds = [mine.notes(f"seen{fold}") for fold in range(5)]
     # The trial before training validates three samples too.
     validated = [[row for note in notes if note["stage"] == "eval" for row in note["rows"]][3:] for notes in folds]
@@ -163,15 +151,8 @@ def test_a_search_prunes_weak_trials_and_resumes():
     Path("conf/experiment").mkdir(parents=True)
     space = "{optimizer.lr: 'log(1e-7,1e-1)', model: {width: 'int(interval(4,40))'}, optimizer.nesterov: [true, false]}"
     Path("conf/experiment/tune.yaml").write_text(f"# @package _global_\nsearch:\n  trials: 8\n  space: {space}\n")
-    words = [
-        "--config-dir",
-        "conf",
-        "+experiment=tune",
-        "search.startup_trials=2",
-        "trainer.epochs=12",
-        "model.pause=0.01",
-    ]
-    command = Command(*SWEEP, *words)
+    words = "+experiment=tune", "search.startup_trials=2", "trainer.epochs=12", "model.pause=0.01"
+    command = Command(*SWEEP, "--config-dir", "conf", *words)
     wait_until(lambda: Run("sweep/3").summary["steps"])
     os.kill(command.pid, signal.SIGKILL)
     wait_until(lambda: not command.living())
@@ -181,9 +162,8 @@ def test_a_search_prunes_weak_trials_and_resumes():
     import optuna
     from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-    trials = optuna.load_study(
-        study_name="search", storage=JournalStorage(JournalFileBackend("sweep/study.log"))
-    ).trials
+    storage = JournalStorage(JournalFileBackend("sweep/study.log"))
+    trials = optuna.load_study(study_name="search", storage=storage).trials
     summaries = [run.summary for run in runs()]
     assert [summary["sweep"]["run_name"] for summary in summaries[: len(names)]] == names
     assert len({trial.params["optimizer.lr"] for trial in trials}) == len(summaries) == 10
@@ -197,8 +177,7 @@ def test_a_search_prunes_weak_trials_and_resumes():
 
 
 def test_hydras_own_launcher_and_keys():
-    words = [word for word in SWEEP if not word.startswith("hydra.launcher")]
-    finish(*words, "hydra/launcher=basic", "seed=range(2)", "hydra.sweep.subdir=seed${seed}")
+    finish(*UNDER_BASIC, "seed=range(2)", "hydra.sweep.subdir=seed${seed}")
     assert [(run.dir.name, run.summary["status"]) for run in runs()] == [("seed0", "finished"), ("seed1", "finished")]
 
 
@@ -257,8 +236,7 @@ def test_a_search_whose_recipe_was_edited_is_refused(old, new, named):
 
 
 def test_ctrl_c_stops_a_sweep_under_hydras_own_launcher():
-    words = [word for word in SWEEP if not word.startswith("hydra.launcher")]
-    command = Command(*words, "hydra/launcher=basic", "seed=0,1,2", "trainer.epochs=10000")
+    command = Command(*UNDER_BASIC, "seed=0,1,2", "trainer.epochs=10000")
     wait_until(lambda: Run("sweep/0").summary["steps"])
     os.killpg(command.pid, signal.SIGINT)
     assert command.wait(20) == 130

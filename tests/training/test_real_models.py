@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import exptrain
+from exptrain.inference.evaluate import evaluate_run
 from exptrain.inference.saved_run import SavedRun
 from tests import mine, plain
 from tests.harness import STRATEGIES, Run, assert_close, own, refusal, train, under
@@ -88,7 +89,7 @@ def test_a_collate_function_knows_which_batches_are_for_training():
     words = *TEXT, "split.test=20", f"loader.collate_fn={{_target_:{HERE}.pad,masked:1}}"
     run = train(*words)
     assert (
-        SavedRun(run.dir, ["loader.collate_fn.masked=0", "trainer.check_data=false"]).test_metrics()[0]
+        evaluate_run(SavedRun(run.dir, ["loader.collate_fn.masked=0", "trainer.check_data=false"]))[0]
         == run.summary["test"]
     )
 

@@ -1,6 +1,6 @@
-"""For each kind of data, how a request becomes a file for `predict`, and that command's output an answer.
+"""How a served model turns a request into a file for `predict`, and the file that `predict` writes into a response.
 
-So a served model and `exptrain predict` share all their code, and cannot differ.
+Serving thus runs the code of `exptrain predict`. A reader names its class here in `REQUEST_FORMAT`.
 """
 
 import io
@@ -12,25 +12,26 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from exptrain.config import targets
 from exptrain.data.tabular.options import as_list
 from exptrain.errors import ConfigError
 from exptrain.inference.saved_run import SavedRun
-from exptrain.tracking.models import Array, Column
+from exptrain.tracking.models import Fields, RequestArray, RequestColumn
 
 _EXAMPLE_SIDE = 64
 
 
-class Form:
-    source_name, output_name = "input", "answers.parquet"
+class RequestFormat:
+    source_name, output_name = "input", "predictions.parquet"
 
     def __init__(self, run: SavedRun) -> None:
         self.saved, self.settings = run.fitted.preprocessing, run.settings
 
-    def reading(self) -> dict[str, Any]:
-        """The `data` keys that the file needs."""
+    def data_overrides(self) -> dict[str, Any]:
+        """The `data.*` values with which to read the file that `write` makes."""
         return {}
 
-    def fields(self) -> list[Column] | Array | None:
+    def fields(self) -> Fields | None:
         raise NotImplementedError
 
     def example(self) -> Any:
@@ -43,59 +44,56 @@ class Form:
         return pd.read_parquet(output).drop(columns=["row", "line", "file"], errors="ignore")
 
 
-class Rows(Form):
+class Table(RequestFormat):
     """Cells may be numbers or text, as in the files: `7.4`, `"7,4"`, `"80%"`, null."""
 
-    source_name = "input.parquet"
+    source_name, needs_time_and_group = "input.parquet", False
 
-    @property
-    def _are_series(self) -> bool:
-        return ".timeseries." in self.settings.data["_target_"]
+    def data_overrides(self) -> dict[str, Any]:
+        fitted = "comma" if self.saved.get("decimal") == "," else "point"
+        return {"decimal": self.settings.data.get("decimal") or fitted}
 
-    def reading(self) -> dict[str, Any]:
-        return {
-            "decimal": self.settings.data.get("decimal") or ("comma" if self.saved.get("decimal") == "," else "point")
-        }
-
-    def fields(self) -> list[Column]:
-        needed = [entry["name"] for entry in self.saved["inputs"]]
+    def fields(self) -> list[RequestColumn]:
+        required = [entry["name"] for entry in self.saved["inputs"]]
         typed = [str(name) for key in ("time", "group") for name in as_list(self.settings.data.get(key))]
-        about = self.saved.get("about", typed)  # As the file spells them.
-        needed += about * self._are_series
-        names = dict.fromkeys([*needed, *about, *self.saved.get("identifiers", [])])
-        return [Column(name, "any", required=name in needed) for name in names]
+        time_and_group = self.saved.get("about", typed)  # As the file spells them.
+        required += time_and_group * self.needs_time_and_group
+        names = dict.fromkeys([*required, *time_and_group, *self.saved.get("identifiers", [])])
+        return [RequestColumn(name, "any", required=name in required) for name in names]
 
     def example(self) -> Any:
-        if self._are_series:
-            return None
         return pd.DataFrame([{field.name: "" for field in self.fields() if field.required}])
 
     def write(self, request: Any, source: Path) -> None:
-        mark = "," if self.reading()["decimal"] == "comma" else "."
+        mark = "," if self.data_overrides()["decimal"] == "comma" else "."
         cells = {name: [_as_text(cell, mark) for cell in column.array] for name, column in request.items()}
         pd.DataFrame(cells).to_parquet(source)
 
     def read(self, output: Path) -> Any:
-        answers = pd.read_parquet(output)
-        # The row's number comes first, and gives way to a target of that name.
-        numbering = [name for name in answers.columns[:1] if name.rstrip("_") == "row"]
-        labels = dict.fromkeys(answers.select_dtypes("category"), object)
-        return answers.drop(columns=numbering).astype(labels)
+        predictions = pd.read_parquet(output)
+        # The first column numbers the rows. It is named `row_` if a target is named `row`.
+        numbering = [name for name in predictions.columns[:1] if name.rstrip("_") == "row"]
+        labels = dict.fromkeys(predictions.select_dtypes("category"), object)
+        return predictions.drop(columns=numbering).astype(labels)
 
 
-class Arrays(Form):
-    source_name, output_name = "input.npy", "answers.npz"
+class TimeSeries(Table):
+    needs_time_and_group = True
 
-    def reading(self) -> dict[str, Any]:
-        return {"_target_": "exptrain.data.custom.read"}
+    def example(self) -> Any:
+        """None, since a valid request needs a whole window of history."""
 
-    def fields(self) -> Array | None:
+
+class Arrays(RequestFormat):
+    source_name, output_name = "input.npy", "predictions.npz"
+
+    def fields(self) -> RequestArray | None:
         fixed, example = self.saved.get("input_shape"), self.saved.get("example_shape")
         if fixed is None and example is None:
             return None
         floats = "float64" if self.settings.trainer.precision == "fp64" else "float32"
         shape = [-1] * len(example or ()) if fixed is None else fixed
-        return Array(floats if self.saved["float_inputs"] else "int64", (-1, *shape))
+        return RequestArray(floats if self.saved["float_inputs"] else "int64", (-1, *shape))
 
     def example(self) -> Any:
         shape, field = self.saved.get("input_shape") or self.saved.get("example_shape"), self.fields()
@@ -105,13 +103,20 @@ class Arrays(Form):
         np.save(source, np.asarray(request), allow_pickle=False)
 
     def read(self, output: Path) -> Any:
-        with np.load(output) as answers:
-            return {name: answers[name] for name in ("prediction", "probabilities") if name in answers}
+        with np.load(output) as predictions:
+            return {name: predictions[name] for name in ("prediction", "probabilities") if name in predictions}
 
 
-class Images(Form):
-    def fields(self) -> list[Column]:
-        return [Column("image", "binary")]
+class ArraysInPlaceOfFiles(Arrays):
+    """For a reader of files that hands their arrays to the model unchanged. `data=custom` reads the request."""
+
+    def data_overrides(self) -> dict[str, Any]:
+        return {"_target_": "exptrain.data.custom.read"}
+
+
+class Images(RequestFormat):
+    def fields(self) -> list[RequestColumn]:
+        return [RequestColumn("image", "binary")]
 
     def example(self) -> Any:
         Image.new("RGB", (_EXAMPLE_SIDE, _EXAMPLE_SIDE)).save(content := io.BytesIO(), "png")
@@ -123,19 +128,19 @@ class Images(Form):
             (source / f"{number:09}.png").write_bytes(content)  # The content tells the format, not the name.
 
 
-class Enlargements(Images):
-    output_name = "answers"
+class ImageToImage(Images):
+    output_name = "predictions"
 
     def read(self, output: Path) -> Any:
         return pd.DataFrame({"image": [file.read_bytes() for file in sorted(output.iterdir())]})
 
 
-class Trees(Form):
-    def reading(self) -> dict[str, Any]:
+class Trees(RequestFormat):
+    def data_overrides(self) -> dict[str, Any]:
         return {"encoding": "utf-8"}
 
-    def fields(self) -> list[Column]:
-        return [Column("tree", "string")]
+    def fields(self) -> list[RequestColumn]:
+        return [RequestColumn("tree", "string")]
 
     def example(self) -> Any:
         return pd.DataFrame({"tree": ["(0 (0 a) (0 b))"]})
@@ -146,19 +151,13 @@ class Trees(Form):
         source.write_text("".join(re.sub("[\r\n]", " ", tree) + "\n" for tree in request["tree"]), "utf-8")
 
 
-_FORMS: dict[str, type[Form]] = {
-    **dict.fromkeys(("table", "timeseries"), Rows),
-    **dict.fromkeys(("custom", "files", "hdf5"), Arrays),
-    **dict.fromkeys(("digits", "mnist", "cifar10", "image_folder"), Images),
-    "superres": Enlargements,
-    "trees": Trees,
-}
-
-
-def form_for(run: SavedRun) -> Form:
-    if not (form := _FORMS.get(run.reader.removeprefix("exptrain.data."))):
-        raise ConfigError(f"{run.reader} is a reader of your own, whose input is unknown. Use exptrain.load().")
-    return form(run)
+def request_format(run: SavedRun) -> RequestFormat:
+    if not (name := run.reader_attribute("REQUEST_FORMAT")):
+        raise ConfigError(
+            f"{run.reader} sets no REQUEST_FORMAT, so it cannot be served. Set it, or use exptrain.load()."
+        )
+    with run.users_modules():
+        return targets.locate(name, f"{run.reader}.REQUEST_FORMAT")(run)
 
 
 def _as_text(cell: Any, mark: str) -> str:

@@ -1,0 +1,94 @@
+"""The only module that uses Hydra's private names. Each is looked up when it is used."""
+
+import argparse
+import copy
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Self
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.object_type import ObjectType
+from omegaconf import DictConfig, OmegaConf
+
+_MOST_CACHED = 1000
+_cache: dict[Hashable, bytes] = {}
+
+
+def config_loader(packaged: Path, users_folders: Sequence[Path]) -> ConfigLoader:
+    """Hydra's public `initialize` will not do: it sets global state, and puts our files before the user's."""
+    search_path = _private("utils:create_config_search_path")(f"file://{packaged}")
+    for folder in users_folders:
+        search_path.prepend("user", f"file://{folder}", SearchPathQuery("main"))
+    plain = _private("config_loader_impl:ConfigLoaderImpl")
+    try:
+        return _caching_loader(plain, search_path)
+    except (ImportError, AttributeError):  # Without the cache, a sweep only takes longer to plan.
+        return plain(search_path)
+
+
+def application(loader: ConfigLoader) -> Any:
+    """The object behind Hydra's flags, such as `--info`. Its launchers need it too."""
+    return _private("hydra:Hydra")("exptrain", loader)
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    return _private("utils:get_args_parser")()
+
+
+def callbacks(config: DictConfig) -> Any:
+    return _private("callbacks:Callbacks")(config)
+
+
+def _private(name: str) -> Any:
+    return resolve_name(f"hydra._internal.{name}")
+
+
+def _caching_loader(plain: Any, search_path: Any) -> ConfigLoader:
+    """Parses and merges the same files only once, since a sweep composes them again for every run."""
+    find_source = _private("config_repository:ConfigRepository._find_object_source")
+    file_name = resolve_name("hydra.plugins.config_source:ConfigSource._normalize_file_name")
+    merge = plain._compose_config_from_defaults_list
+
+    class Repository(_private("config_repository:ConfigRepository")):  # type: ignore[misc]
+        def cache_key(self, path: str) -> Hashable:
+            """Changes when the config does. None where we cannot tell, as for one that a program has registered."""
+            source = find_source(self, path, ObjectType.CONFIG)
+            if source and source.scheme() == "file":
+                return source.provider, source.path, path, Path(source.path, file_name(path)).read_bytes()
+            is_hydras_own = source and (source.provider == "hydra" or path in ("hydra/config", "hydra/sweeper/basic"))
+            return path if is_hydras_own else None
+
+        def load_config(self, config_path: str) -> Any:
+            load = super().load_config
+            return _cached(self.cache_key(config_path), lambda: load(config_path))
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+            """Hydra copies it only to give it other sources. A deep copy would take in all of its `ConfigStore`."""
+            return copy.copy(self)
+
+    class CachingLoader(plain):
+        def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
+            cache_key = getattr(getattr(repo, "delegate", None), "cache_key", lambda _: None)
+            files = tuple(cache_key(default.config_path) for default in defaults)
+            places = tuple((default.package, default.primary) for default in defaults)
+            merged = _cached((files, places) if all(files) else None, lambda: merge(self, defaults, repo))
+            OmegaConf.clear_cache(merged)  # Merging resolves `${now:…}`, and remembers the time.
+            return merged
+
+    loader = CachingLoader(search_path)
+    loader.repository = Repository(search_path)
+    return loader
+
+
+def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
+    """Keeps a pickle, since Hydra changes what it is handed, and unpickling is quicker than a deep copy."""
+    if key is None:
+        return make()
+    if key not in _cache:
+        if len(_cache) >= _MOST_CACHED:
+            _cache.clear()
+        _cache[key] = pickle.dumps(make())
+    return pickle.loads(_cache[key])
