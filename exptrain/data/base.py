@@ -14,7 +14,7 @@ def reads_several(dataset: Any) -> bool:
 
 
 def samples_of(dataset: Any, rows: list[int]) -> list[Any]:
-    """As a DataLoader fetches them."""
+    """The samples of `rows`, fetched as a DataLoader would."""
     return dataset.__getitems__(rows) if reads_several(dataset) else [dataset[row] for row in rows]  # type: ignore[no-any-return]
 
 
@@ -32,12 +32,12 @@ class Batched(Dataset[Any]):
         return tuple(tensor[0] for tensor in self.batch(torch.tensor([row])))
 
     def shuffled(self, rows: Tensor, generator: torch.Generator) -> Tensor:
-        """An epoch's order. Data on disk may prefer one that is kinder to it."""
-        return _shuffled(rows, generator)
+        """The rows in an epoch's order. Data on disk overrides this to read nearby rows together."""
+        return rows[torch.randperm(len(rows), generator=generator)]
 
 
 class Seeded(Dataset[Any]):
-    """A data set that draws from torch's generator for each sample, and may know how to do so for a whole batch."""
+    """A data set with random samples. If `makes_batches`, it can make a whole batch with the same random draws."""
 
     @property
     def makes_batches(self) -> bool:
@@ -49,7 +49,9 @@ class Seeded(Dataset[Any]):
 
 
 class Tensors(Batched):
-    """Samples that lie ready in memory."""
+    """Samples that are tensors in memory."""
+
+    fingerprinted = ("tensors",)
 
     def __init__(self, *tensors: Tensor) -> None:
         self.tensors = tensors
@@ -78,15 +80,20 @@ class Part:
     def shuffled(self, generator: torch.Generator) -> Tensor:
         if isinstance(self.dataset, Batched):
             return self.dataset.shuffled(self.rows, generator)
-        return _shuffled(self.rows, generator)
+        return self.rows[torch.randperm(len(self), generator=generator)]
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Who each row of the training data set belongs to: a file, a series, a value of a column."""
+    """The group of each row of the training data set: a file, a series, or a value of a column."""
 
     names: list[str]
     of_row: Tensor
+
+    @classmethod
+    def of_sizes(cls, names: list[str], sizes: list[int]) -> "Groups | None":
+        """Consecutive groups of these sizes, or None if there is only one."""
+        return cls(names, torch.arange(len(names)).repeat_interleave(torch.tensor(sizes))) if len(names) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Fitted:
-    """What a run saved of its `Data`. A reader that is given this applies it, and fits nothing."""
+    """The preprocessing that a run saved. A reader that is given it applies it, instead of fitting anew."""
 
     task: str
     classes: list[Any] | None
@@ -114,7 +121,7 @@ class Data:
     task: str
     """The task that the targets are prepared for."""
     classes: list[Any] | None = None
-    """The user's label behind each output. For `binary` with one label: those behind 0 and 1."""
+    """The user's label for each output of the model. For `binary` with one output, the labels for 0 and 1."""
     groups: Groups | None = None
     sizes: dict[str, Any] = field(default_factory=dict)
     """Values for a model's `from_data` arguments, where the first sample does not tell them."""
@@ -127,10 +134,8 @@ class Data:
     """1 where the samples of the validation and test parts differ in size."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the data was read."""
+    can_cache: bool = False
+    """Whether the reader has the key `data.cache`. A run that waits for its data then suggests it."""
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         yield from (("train", self.train), ("val", self.val), ("test", self.test))
-
-
-def _shuffled(rows: Tensor, generator: torch.Generator) -> Tensor:
-    return rows[torch.randperm(len(rows), generator=generator)]

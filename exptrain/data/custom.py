@@ -10,10 +10,9 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from exptrain.config.settings import Count
-from exptrain.data.arrays import predictions as array_answers
-from exptrain.data.arrays import reading as arrays
+from exptrain.data.arrays import predictions, reading
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
-from exptrain.data.labels import as_codes, as_label, find_classes, read_labels, relabelled
+from exptrain.data.labels import as_codes, as_label, find_classes, guess_task, read_labels, relabelled
 from exptrain.data.loading.spool import Spool
 from exptrain.data.paths import existing
 from exptrain.data.queries import Queries
@@ -36,28 +35,28 @@ def read(
     cache: bool = False,
     max_samples: Count | None = None,
 ) -> Data:
-    """`cache` is only checked here. It is filled once the trial has shown that the samples are not random."""
+    """`cache` is only validated here. The cache is filled later, once the samples are known not to be random."""
     notes: list[str] = []
 
     def usable(given: Any, key: str) -> Any:
         is_stream = isinstance(given, IterableDataset)
         return _usable(Spool(given, key, max_samples, split.settings.seed, notes) if is_stream else given, key)
 
-    several = _is_list_of_sets(train)
-    members = [usable(one, f"data.train.{n}") for n, one in enumerate(train)] if several else []
-    train = _joined(members) if several else usable(train, "data.train")
+    sets = {f"data.train.{n}": one for n, one in enumerate(train)} if _is_list_of_sets(train) else {"data.train": train}
+    members = [usable(one, key) for key, one in sets.items()]
+    train = members[0] if len(members) == 1 else ConcatDataset(members)
     val, test = (None if one is None else usable(one, key) for one, key in ((val, "data.val"), (test, "data.test")))
-    if max_samples and not notes:
+    if max_samples and not any(isinstance(one, Spool) for one in (*members, val, test)):
         raise ConfigError("data.max_samples applies to an IterableDataset. For other data, set split.train.")
-    (label, is_whole), record = isolated(lambda: _first_sample(train, model_needs_sizes))
-    if task == "auto":
-        task = "classification" if is_whole else "regression"
+    groups = Groups.of_sizes([str(index) for index in range(len(members))], [len(member) for member in members])
+    (label, guessed), record = isolated(lambda: _first_sample(train, model_needs_sizes))
+    task = guessed if task == "auto" else task
 
     train_labels = functools.cache(lambda: read_labels(train))
     cut = split.cut(
         len(train),
         labels=lambda: as_codes(train_labels(), "split=stratified"),
-        groups=(groups := _groups(members)),
+        groups=groups,
         own_val=val is not None,
         own_test=test is not None,
     )
@@ -78,6 +77,7 @@ def read(
         groups=groups,
         preprocessing=record,
         notes=notes,
+        can_cache=True,
     )
 
 
@@ -87,14 +87,16 @@ GUESSES_TASK = True  # From the first sample, which says little if the run has i
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     """`source` holds the inputs as the data set would return them, one a row."""
-    array_answers.check_output(output)
+    predictions.check_output(output)
     path = existing(source, "INPUT")
     if path.suffix.lower() not in (".pt", ".pth", ".npy", ".npz"):
         raise ConfigError(f"INPUT {source} must be a .pt, .npy or .npz file that holds the inputs, one a row.")
-    with arrays.named(path):
-        content = arrays.load(path)
+    with reading.named(path):
+        content = reading.load(path)
         if isinstance(content, Mapping):
-            usual = [name for name in content if len(content) == 1 or str(name).lower() in arrays.USUAL_NAMES["inputs"]]
+            usual = [
+                name for name in content if len(content) == 1 or str(name).lower() in reading.USUAL_NAMES["inputs"]
+            ]
             if len(usual) != 1:
                 raise ConfigError("it must hold one array, or have the inputs under the name `inputs`.")
             content = content[usual[0]]
@@ -103,21 +105,21 @@ def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = T
         is_list = isinstance(content, list) and bool(content)
         # Unbatched samples may differ in shape.
         pieces = [[sample] for sample in content] if is_list and not collate else [content]
-        stacks = [np.atleast_1d(arrays.as_array(piece, "array of inputs")) for piece in pieces]
+        stacks = [np.atleast_1d(reading.as_array(piece, "array of inputs")) for piece in pieces]
         for stack in stacks:
-            arrays.check_fits(stack.shape[1:], fitted.preprocessing.get("input_shape"))
+            reading.check_fits(stack.shape[1:], fitted.preprocessing.get("input_shape"))
 
     def batches() -> Iterator[np.ndarray]:
         done = 0
         for stack in stacks:
-            for start in range(0, len(stack), array_answers.BATCH_SIZE):
-                batch = stack[start : start + array_answers.BATCH_SIZE]
-                with arrays.named(path):
-                    batch = arrays.as_numbers(batch, torch.float64, "input", range(done, done + len(batch)))
+            for start in range(0, len(stack), predictions.BATCH_SIZE):
+                batch = stack[start : start + predictions.BATCH_SIZE]
+                with reading.named(path):
+                    batch = reading.as_numbers(batch, torch.float64, "input", range(done, done + len(batch)))
                 done += len(batch)
                 yield batch
 
-    return array_answers.queries(batches(), output, fitted, collate=collate)
+    return predictions.queries(batches(), output, fitted, collate=collate)
 
 
 def _is_list_of_sets(value: Any) -> bool:
@@ -144,15 +146,17 @@ def _usable(dataset: Any, key: str) -> Any:
     if len(dataset) == 0:
         raise ConfigError(f"{key} ({type(dataset).__name__}) has no samples. Check its arguments and paths.")
     if type(dataset) is Subset and isinstance(whole := _usable(dataset.dataset, key), Tensors):
-        return Rows(whole, torch.as_tensor(dataset.indices))
+        return TensorSubset(whole, torch.as_tensor(dataset.indices))
     # A subclass that leaves these two alone is as plain as TensorDataset itself.
     kind = type(dataset)
     is_plain = kind.__getitem__ is TensorDataset.__getitem__ and kind.__len__ is TensorDataset.__len__
     return Tensors(*dataset.tensors) if is_plain else dataset
 
 
-class Rows(Batched):
+class TensorSubset(Batched):
     """A `Subset` of tensors, without a copy."""
+
+    fingerprinted = ("whole", "rows")
 
     def __init__(self, whole: Tensors, rows: torch.Tensor) -> None:
         self.whole, self.rows = whole, rows % len(whole)
@@ -164,33 +168,21 @@ class Rows(Batched):
         return self.whole.batch(self.rows[rows])
 
 
-def _joined(members: list[Any]) -> Any:
-    return members[0] if len(members) == 1 else ConcatDataset(members)
-
-
-def _groups(members: list[Any]) -> Groups | None:
-    if len(members) <= 1:
-        return None
-    of_row = torch.arange(len(members)).repeat_interleave(torch.tensor([len(member) for member in members]))
-    return Groups([str(index) for index in range(len(members))], of_row)
-
-
-def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, bool], dict[str, Any]]:
-    """What its target is, and what `read_queries` must know of its input."""
+def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, str], dict[str, Any]]:
+    """The result of `_first_target`, and what `read_queries` must know of the input."""
     sample = dataset[0]
     value = sample[0] if isinstance(sample, tuple | list) and sample else None
     if not isinstance(value, torch.Tensor | np.ndarray):
         return _first_target(sample), {}
     is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
-    return _first_target(sample), array_answers.input_record(value.shape, is_float, is_fixed=shape_is_fixed)
+    return _first_target(sample), predictions.input_record(value.shape, is_float, is_fixed=shape_is_fixed)
 
 
-def _first_target(sample: Any) -> tuple[Any, bool]:
-    """The first target's label, if it is one, and whether its type is that of classes."""
-    if not isinstance(sample, tuple | list) or len(sample) != 2:
-        return None, False
-    target = sample[1]
+def _first_target(sample: Any) -> tuple[Any, str]:
+    """The target's label, if it is one, and the task that its type suggests."""
+    target = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
     if isinstance(target, torch.Tensor):
-        return as_label(target), not target.is_floating_point() and not target.is_complex()
-    is_plain = isinstance(target, int | float | str | np.ndarray | np.generic)
-    return as_label(target), is_plain and np.asarray(target).dtype.kind in "biuU"
+        typed = 0.0 if target.is_floating_point() or target.is_complex() else 0
+    else:
+        typed = target if isinstance(target, int | float | str | np.ndarray | np.generic) else 0.0  # type: ignore[assignment]
+    return as_label(target), guess_task(np.ravel(typed)[:1])

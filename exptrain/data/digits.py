@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from exptrain.data.base import Data, Fitted
-from exptrain.data.images.pixels import labelled_images
+from exptrain.data.images.built_in import built_in_queries, labelled_images
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 
@@ -33,6 +33,4 @@ REQUEST_FORMAT = "exptrain.export.formats.Images"
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
-    from exptrain.data.images.predictions import built_in_queries
-
     return built_in_queries(source, output, fitted, collate, channels=1, side=8, white=16)

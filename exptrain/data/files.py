@@ -10,17 +10,18 @@ import psutil
 import torch
 from pydantic import Field
 
-from exptrain.data.arrays import predictions as array_answers
-from exptrain.data.arrays import reading as arrays
-from exptrain.data.arrays.paths import Found, find, listed
+from exptrain.data.arrays import predictions, reading
+from exptrain.data.arrays.files import find, listed
 from exptrain.data.arrays.reading import Name
 from exptrain.data.arrays.sample_files import SampleFiles, Samples
-from exptrain.data.arrays.targets import Meaning, interpret
+from exptrain.data.arrays.targets import EncodedTargets, interpret
 from exptrain.data.base import Data, Fitted, Groups, Part
-from exptrain.data.own_parts import parts_by_name
+from exptrain.data.parts import PARTS, parts_by_name
+from exptrain.data.paths import Found
 from exptrain.data.queries import Queries
-from exptrain.data.split import Splitter
+from exptrain.data.split import Cut, Splitter
 from exptrain.errors import ConfigError
+from exptrain.system.memory import memory_limit
 
 Names = builtins.list[str]  # `data.list` takes the built-in's name.
 
@@ -46,27 +47,27 @@ def read(
 ) -> Data:
     found, notes = _found(path, list, source, "data.path")
     files = SampleFiles(found, inputs, targets, dtype)
-    spare = min(psutil.virtual_memory().available, arrays.memory_limit()) // 2
+    spare = min(psutil.virtual_memory().available, memory_limit()) // 2
     budget = spare if memory_mb is None else int(memory_mb * 1e6)
     samples = Samples(files, budget, same_shape=collate or model_needs_sizes)
     if fitted and samples.inputs.shape is not None:
-        with arrays.named(files.path(0)):
-            arrays.check_fits(samples.inputs.shape, fitted.preprocessing["input_shape"])
+        with reading.named(files.path(0)):
+            reading.check_fits(samples.inputs.shape, fitted.preprocessing["input_shape"])
     kept = "read on demand, being over data.memory_mb" if samples.inputs.held is None else "held in memory"
     notes.append(f"{len(files):,} sample files ({samples.nbytes / 1e6:,.1f} MB) are {kept}.")
 
-    meaning = interpret(samples.some_targets(), task, fitted, ignored_label, files.path, built_in=model_needs_sizes)
-    if meaning.codes is not None:
-        samples.replace_targets(meaning.codes)
-    parts, groups = _parts(samples, split, meaning, notes)
+    encoded = interpret(samples.some_targets(), task, fitted, ignored_label, files.path, built_in=model_needs_sizes)
+    if encoded.codes is not None:
+        samples.replace_targets(encoded.codes)
+    parts, groups = _parts(samples, split, encoded, notes)
     baselines = {}
-    if baseline:
-        from exptrain.data.interpolation import interpolation_baselines
+    if baseline:  # Importing scipy is slow.
+        from exptrain.data.arrays.interpolation import interpolation_baselines
 
         baselines = interpolation_baselines(samples, parts[0].rows, parts[2].rows)
     is_float = samples.inputs.dtype.kind == "f"
-    record = array_answers.input_record(samples.inputs.shape, is_float, is_fixed=model_needs_sizes) | {"list": list}
-    return Data(*parts, meaning.task, meaning.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
+    record = predictions.input_record(samples.inputs.shape, is_float, is_fixed=model_needs_sizes) | {"list": list}
+    return Data(*parts, encoded.task, encoded.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
 
 
 REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
@@ -81,7 +82,7 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    array_answers.check_output(output)
+    predictions.check_output(output)
     # The run's own list names the samples that it trained on, not these.
     found, notes = _found(source, None if list == fitted.preprocessing["list"] else list, None, "INPUT")
     shape = fitted.preprocessing["input_shape"]
@@ -89,16 +90,16 @@ def read_queries(
     def batches() -> Iterator[np.ndarray]:
         pending: builtins.list[np.ndarray] = []
         for name in found.names:
-            with arrays.named(path := found.folder / name):
-                values = arrays.as_numbers(_input_of(arrays.load(path), inputs, shape), torch.float64, "input")
-                arrays.check_fits(values.shape, shape)
-            if pending and (len(pending) == array_answers.BATCH_SIZE or values.shape != pending[0].shape):
+            with reading.named(path := found.folder / name):
+                values = reading.as_numbers(_input_of(reading.load(path), inputs, shape), torch.float64, "input")
+                reading.check_fits(values.shape, shape)
+            if pending and (len(pending) == predictions.BATCH_SIZE or values.shape != pending[0].shape):
                 yield np.stack(pending)
                 pending = []
             pending.append(values)
         yield np.stack(pending)
 
-    return array_answers.queries(batches(), output, fitted, collate=collate, names=found.names, notes=notes)
+    return predictions.queries(batches(), output, fitted, collate=collate, names=found.names, notes=notes)
 
 
 def _found(path: str, list_name: str | None, source: str | None, key: str) -> tuple[Found, Names]:
@@ -113,45 +114,37 @@ def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.nda
     """A file to predict from may hold its input alone."""
     if isinstance(content, Mapping):
         alone = len(content) == 1 and name is None
-        return arrays.as_array(next(iter(content.values())) if alone else arrays.pick(content, "inputs", name), "input")
+        return reading.as_array(
+            next(iter(content.values())) if alone else reading.pick(content, "inputs", name), "input"
+        )
     is_pair = isinstance(content, tuple | list) and len(content) == 2
     is_stacked_pair = shape is not None and tuple(getattr(content, "shape", ())) == (2, *shape)
     if is_pair or is_stacked_pair or (name is not None and isinstance(content, tuple | list)):
-        first = arrays.as_array(arrays.pick(content, "inputs", name), "input")
+        first = reading.as_array(reading.pick(content, "inputs", name), "input")
         # A list of two channels looks like a pair.
-        if arrays.fits(first.shape, shape) or not arrays.fits((len(content), *first.shape), shape):
+        if reading.fits(first.shape, shape) or not reading.fits((len(content), *first.shape), shape):
             return first
-    return arrays.as_array(content, "input")
+    return reading.as_array(content, "input")
 
 
 def _parts(
-    samples: Samples, split: Splitter, meaning: Meaning, notes: Names
+    samples: Samples, split: Splitter, encoded: EncodedTargets, notes: Names
 ) -> tuple[tuple[Part, Part, Part], Groups | None]:
     """Subfolders named train, val and test are those parts. Any others are groups."""
     names = samples.files.found.names
     tops = [name.partition("/")[0].lower() for name in names]
     part_of = list(map(parts_by_name(tops).get, tops))
-    own: dict[str, torch.Tensor] = {}
-    if "train" in part_of:
+    if has_parts := "train" in part_of:
         if None in part_of:
             stray = samples.files.path(part_of.index(None))
             raise ConfigError(f"{stray} is in none of the folders train, val and test. Move it, or set data.list.")
-        own = {str(part): torch.from_numpy(np.flatnonzero(np.array(part_of) == part)) for part in set(part_of)}
-        notes.append(f"The subfolders give the parts: {', '.join(sorted(own))}.")
-    rows = own.get("train", torch.arange(len(names)))
+        notes.append(f"The subfolders give the parts: {', '.join(sorted(map(str, set(part_of))))}.")
+    of_file = np.array(part_of if has_parts else ["train"] * len(names))
+    own = Cut(*(torch.from_numpy(np.flatnonzero(of_file == part)) for part in PARTS))
 
     folders = [name.rpartition("/")[0] for name in names]
-    folders = [folder.partition("/")[2] for folder in folders] if own else folders
+    folders = [folder.partition("/")[2] for folder in folders] if has_parts else folders
     codes = {folder: code for code, folder in enumerate(dict.fromkeys(folders))}
     of_row = torch.tensor([codes[folder] for folder in folders])
     groups = Groups([folder or "." for folder in codes], of_row) if len(codes) > 1 else None
-    cut = split.cut(
-        len(rows),
-        suggested=meaning.split,
-        labels=meaning.labels(rows.numpy()),
-        groups=groups and Groups(groups.names, of_row[rows]),
-        own_val="val" in own,
-        own_test="test" in own,
-    )
-    val, test = own.get("val", rows[cut.val]), own.get("test", rows[cut.test])
-    return (Part(samples, rows[cut.train]), Part(samples, val), Part(samples, test)), groups
+    return split.cut_missing_parts(own, encoded.split, encoded.codes, groups).of(samples), groups

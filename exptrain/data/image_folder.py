@@ -14,14 +14,15 @@ from exptrain.data.base import Data, Fitted, Part
 from exptrain.data.images.files import find_images, is_folder, is_visible, load, peek
 from exptrain.data.images.pixels import channel_moments, saved_moments
 from exptrain.data.images.predictions import image_queries
-from exptrain.data.images.store import ImageStore, default_room
+from exptrain.data.images.store import ImageStore
 from exptrain.data.images.transformed import Transformed
 from exptrain.data.images.transforms import Steps, Transform, built, transformed
 from exptrain.data.loading.generators import generators_of
-from exptrain.data.own_parts import find_parts
+from exptrain.data.parts import find_parts
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
+from exptrain.system.memory import memory_limit
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
@@ -56,19 +57,13 @@ def read(
     notes.append(f"The classes are the folders {', '.join(classes[:_CLASSES_NAMED])}{more}.")
     labels = {part: _labels(by_class, classes, folders[part]) for part, by_class in listed.items()}
     files = {part: [file for some in by_class.values() for file in some] for part, by_class in listed.items()}
-    cut = split.cut(
-        len(files["train"]),
-        suggested="stratified",
-        labels=lambda: labels["train"],
-        own_val="val" in files,
-        own_test="test" in files,
-    )
+    cut = split.cut_by_class(labels["train"], own=files)
     if fitted:
         channels, size = _saved_format(fitted, color, size)
     else:
         channels, size = _format([files["train"][row] for row in cut.train.tolist()], color, size, bool(steps), notes)
 
-    sets, room = {}, default_room() if cache_mb is None else int(cache_mb * 2**20)
+    sets, room = {}, memory_limit() // 4 if cache_mb is None else int(cache_mb * 2**20)
     for part in files:
         sets[part] = Transformed(store := ImageStore(files[part], channels, size, room), labels[part], steps)
         room -= store.held_bytes
@@ -156,12 +151,12 @@ def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> t
 
 
 def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
-    """Finds now what would otherwise stop the run, or make its validation random."""
+    """Refuses random steps in `data.transforms`, and steps that give images of different shapes."""
     first = sets[0]
-    streams = generators_of(first.steps).values()
-    before = [stream.state() for stream in streams]
+    generators = generators_of(first.steps).values()
+    before = [generator.state() for generator in generators]
     shape = list(first.pixels(0).shape)
-    if before != [stream.state() for stream in streams]:
+    if before != [generator.state() for generator in generators]:
         raise ConfigError("data.transforms also applies to validation and testing. Move random steps to data.augment.")
     checks = [(images, "data.transforms") for images in sets if not images.store.size]
     checks += [(replace(first, steps=augment + first.steps), "data.augment")] if augment else []

@@ -1,5 +1,6 @@
 """Class labels: reading them from a data set, and one mapping from them to outputs for all parts."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from exptrain.errors import ConfigError
 from exptrain.system.process import isolated
 
 MOST_CLASSES = 100_000
+FEW_CLASSES = 20
 
 
 def as_label(target: Any) -> Any:
@@ -21,6 +23,14 @@ def as_label(target: Any) -> Any:
     if isinstance(target, float) and target.is_integer():
         return int(target)
     return target if isinstance(target, int | str) else None
+
+
+def guess_task(distinct: np.ndarray, most_classes: float = math.inf) -> str:
+    """For `task=auto`, from the distinct values of a target. Over `most_classes` whole numbers are quantities."""
+    if distinct.dtype.kind == "f":
+        return "binary" if distinct.tolist() == [0, 1] else "regression"
+    are_labels = distinct.dtype.kind == "U" or (distinct.dtype.kind in "biu" and len(distinct) <= most_classes)
+    return "classification" if are_labels else "regression"
 
 
 def read_labels(dataset: Any) -> list[Any]:
@@ -54,7 +64,9 @@ def as_codes(labels: Sequence[Any], key: str) -> torch.Tensor:
 
 
 class Relabelled(Dataset[Any]):
-    """A data set whose labels are replaced by their places in `classes`."""
+    """A data set whose labels are replaced by their indices in `classes`."""
+
+    fingerprinted = ("dataset",)
 
     def __init__(self, dataset: Any, classes: Sequence[Any], ignored: int) -> None:
         self.dataset = dataset

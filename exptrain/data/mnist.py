@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from exptrain.data.base import Data, Fitted
+from exptrain.data.images.built_in import built_in_queries, labelled_images
 from exptrain.data.images.download import download
-from exptrain.data.images.pixels import Labelled, labelled_images
+from exptrain.data.images.pixels import Labelled
 from exptrain.data.paths import download_folder, existing
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
@@ -43,8 +44,6 @@ REQUEST_FORMAT = "exptrain.export.formats.Images"
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
-    from exptrain.data.images.predictions import built_in_queries
-
     return built_in_queries(source, output, fitted, collate, channels=1, side=28)
 
 

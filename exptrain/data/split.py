@@ -1,9 +1,10 @@
 """Cuts rows into training, validation and test parts."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from exptrain.errors import ConfigError
 
 
 class Cut(NamedTuple):
+    """The row numbers of each part."""
+
     train: Tensor
     val: Tensor
     test: Tensor
@@ -86,6 +89,24 @@ class Splitter:
                 self._note(f"With split={self.kind}, groups span the parts; split=group keeps them apart.")
         return Cut(*(rows.sort().values for rows in reversed(parts)))
 
+    def cut_by_class(self, labels: Tensor, own: Container[str]) -> Cut:
+        """A stratified cut by default. `own` names the parts that the data brings itself."""
+        has_val, has_test = "val" in own, "test" in own
+        return self.cut(len(labels), suggested="stratified", labels=lambda: labels, own_val=has_val, own_test=has_test)
+
+    def cut_missing_parts(self, own: Cut, suggested: str, labels: np.ndarray | None, groups: Groups | None) -> Cut:
+        """For one data set whose rows are already assigned to parts. An empty part is cut from the training rows."""
+        rows = own.train
+        cut = self.cut(
+            len(rows),
+            suggested=suggested,
+            labels=None if labels is None else lambda: torch.from_numpy(labels)[rows],
+            groups=groups and Groups(groups.names, groups.of_row[rows]),
+            own_val=bool(len(own.val)),
+            own_test=bool(len(own.test)),
+        )
+        return Cut(rows[cut.train], torch.cat([rows[cut.val], own.val]), torch.cat([rows[cut.test], own.test]))
+
     def _can_fold_groups(self, groups: Groups, order: Tensor, test: int, labels: Callable[[], Tensor] | None) -> bool:
         of_row = groups.of_row[order]
         present, needed = len(of_row.unique()), (self.settings.folds or 1) + bool(test)
@@ -104,7 +125,7 @@ class Splitter:
             self.notes.append(note)
 
     def _fold_first(self, order: Tensor, test: int) -> tuple[Tensor, int]:
-        """`order` with our fold right after the test part, and the fold's size."""
+        """`order` with the validation fold right after the test part, and the fold's size."""
         if (self.settings.folds or 0) > len(order) - test:
             raise ConfigError(f"split.folds={self.settings.folds} is more than the {len(order) - test:,} rows.")
         folds = list(order[test:].tensor_split(self.settings.folds or 1))
@@ -171,12 +192,12 @@ def _are_classes(of_row: Tensor, labels: Tensor) -> bool:
 def _fold_of_rows(of_row: Tensor, folds: int, generator: torch.Generator) -> Tensor:
     """Each group in turn joins the smallest fold. The large ones go first, so that the folds end up alike in size."""
     _, group, sizes = of_row.unique(return_inverse=True, return_counts=True)
-    turns = torch.randperm(len(sizes), generator=generator)
-    turns = turns[sizes[turns].argsort(descending=True, stable=True)]
+    ranking = torch.randperm(len(sizes), generator=generator)
+    ranking = ranking[sizes[ranking].argsort(descending=True, stable=True)]
     filled, fold_of_group = [(0, fold) for fold in range(folds)], [0] * len(sizes)
-    for turn, size in zip(turns.tolist(), sizes[turns].tolist(), strict=True):
-        rows, fold_of_group[turn] = filled[0]
-        heapq.heapreplace(filled, (rows + size, fold_of_group[turn]))
+    for member, size in zip(ranking.tolist(), sizes[ranking].tolist(), strict=True):
+        rows, fold_of_group[member] = filled[0]
+        heapq.heapreplace(filled, (rows + size, fold_of_group[member]))
     return torch.tensor(fold_of_group)[group]
 
 

@@ -15,14 +15,14 @@ from torch.utils.data import Dataset
 from exptrain.data.base import Batched, Data, Fitted, Part
 from exptrain.data.images.files import as_tensor, find_images, is_folder, load, peek
 from exptrain.data.images.quality import as_scored, psnr
-from exptrain.data.own_parts import find_parts, require_task
+from exptrain.data.parts import find_parts, require_task
 from exptrain.data.paths import existing
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.files import write_atomically
 
-Pixels = Annotated[int, Field(ge=1, le=4096)]
+Length = Annotated[int, Field(ge=1, le=4096)]
 
 # ITU-R BT.601: luma from 16 to 235, for red, green and blue from 0 to 255.
 _LUMA = torch.tensor([65.481, 128.553, 24.966], dtype=torch.float64) / 255
@@ -32,12 +32,14 @@ _LOSSLESS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
 
 class Pair(NamedTuple):
     small: Tensor
-    """From 0 to 1."""
+    """The input, from 0 to 1."""
     large: Tensor
-    """Bytes."""
+    """The target, as uint8."""
 
 
 class WholeImages(Dataset[tuple[Tensor, Tensor]]):
+    fingerprinted = ("pairs",)
+
     def __init__(self, pairs: list[Pair]) -> None:
         self.pairs = pairs
 
@@ -49,7 +51,9 @@ class WholeImages(Dataset[tuple[Tensor, Tensor]]):
 
 
 class Patches(Batched):
-    """Squares on a grid over each image, cut on demand. Each has a row for each of its `views`."""
+    """Squares on a grid over each image, cut on demand. Each gives `views` samples: its flips and rotations."""
+
+    fingerprinted = ("pairs", "corners")
 
     def __init__(self, pairs: list[Pair], scale: int, side: int, stride: int, views: int) -> None:
         self.pairs, self.scale, self.side, self.views = pairs, scale, side, views
@@ -88,8 +92,8 @@ def read(
     val_path: str | None = None,
     test_path: str | None = None,
     scale: Annotated[int, Field(ge=2, le=16)] = 3,
-    patch: Pixels = 24,
-    stride: Pixels | None = None,
+    patch: Length = 24,
+    stride: Length | None = None,
     augment: bool = True,
     shave: Annotated[int, Field(ge=0)] | None = None,
     source: str | None = None,
@@ -143,11 +147,11 @@ def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = T
             luma = (_luma(as_tensor(load(file, 3))) / 255).float()
             yield luma[None] if collate else luma
 
-    def write(answers: Iterable[Tensor]) -> int:
-        for file, count, written, answer in zip(files, channels, outputs, answers, strict=True):
-            colour = _resized(as_tensor(load(file, 3)).float(), *answer.shape[-2:])
+    def write(predicted: Iterable[Tensor]) -> int:
+        for file, count, written, prediction in zip(files, channels, outputs, predicted, strict=True):
+            colour = _resized(as_tensor(load(file, 3)).float(), *prediction.shape[-2:])
             # Adding the same to red, green and blue changes the luma alone.
-            colour += (answer.reshape(1, *answer.shape[-2:]) * 255 - _luma(colour)) * (255 / _SPAN)
+            colour += (prediction.reshape(1, *prediction.shape[-2:]) * 255 - _luma(colour)) * (255 / _SPAN)
             image = Image.fromarray(colour.round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
             image.convert("L" if count == 1 else "RGB").save(content := io.BytesIO(), _LOSSLESS[written.suffix.lower()])
             written.parent.mkdir(parents=True, exist_ok=True)

@@ -9,22 +9,33 @@ import torch
 from torch import Tensor
 
 from exptrain.data.base import Batched, Data, Fitted, Groups
+from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
-from exptrain.data.sheets import check_table_name
 from exptrain.data.split import Splitter
-from exptrain.data.tabular import predictions as answers
+from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
-from exptrain.data.tabular.files import find_files
-from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, decimal_mark, listed, parse_as
-from exptrain.data.tabular.options import DateOrder, Decimal, Header, MostCategories, Names, Reading, Separator, counted
-from exptrain.data.tabular.parts import OwnParts
+from exptrain.data.tabular.files import find_tables
+from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, listed, parse_as
+from exptrain.data.tabular.options import (
+    DateOrder,
+    Decimal,
+    FileOptions,
+    Header,
+    MostCategories,
+    Names,
+    Separator,
+    counted,
+)
+from exptrain.data.tabular.part_files import PartFiles
 from exptrain.data.tabular.roles import Roles, read_groups, rows_with
-from exptrain.data.tabular.targets import Targets, choose_task, is_present
+from exptrain.data.tabular.targets import TargetEncoder, choose_task, is_present
 from exptrain.data.tabular.times import Times, read_times
 from exptrain.errors import ConfigError
 
 
-class Rows(Batched):
+class TableRows(Batched):
+    fingerprinted = ("inputs", "targets")
+
     def __init__(self, inputs: Inputs, targets: Tensor) -> None:
         self.inputs, self.targets = inputs, targets
 
@@ -57,10 +68,10 @@ def read(
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Data:
-    reading = Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    options = FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
-    own, saved = OwnParts(find_files(path, source=source)), fitted.preprocessing if fitted else {}
-    table = Table(own.paths, roles.named(), reading, saved.get("decimal"))
+    own, saved = PartFiles(find_tables(path, source=source)), fitted.preprocessing if fitted else {}
+    table = Table(own.paths, roles.named(), options, saved.get("decimal"))
     roles = _checked(roles.as_spelled_in(table), table)
     if fitted:
         outcomes = [parse_as(table, entry) for entry in saved["targets"]]
@@ -76,31 +87,34 @@ def read(
     suggested = "chronological" if roles.time else "stratified" if has_classes else "random"
     cut = own.cut(split, table.file_of_row[rows], suggested, outcomes[0].values[rows] if has_classes else None, groups)
     if fitted:
-        goal, columns = Targets(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
+        encoder, columns = TargetEncoder(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
     else:
         training = rows[cut.train.numpy()]
-        goal, fitter = Targets.fit(task, outcomes, training), Fitter(training, max_categories, "the training mean")
+        encoder, fitter = (
+            TargetEncoder.fit(task, outcomes, training),
+            InputFitter(training, max_categories, "the training mean"),
+        )
         for parsed in roles.parse(table, roles.inputs or roles.others(table), "data.inputs"):
             (fitter.add if roles.inputs else fitter.offer)(parsed)
-        columns, notes = fitter.parsed, [*notes, *fitter.notes(), goal.note()]
+        columns, notes = fitter.parsed, [*notes, *fitter.notes(), encoder.note()]
         saved = {
             "inputs": fitter.entries,
-            "targets": goal.entries,
+            "targets": encoder.entries,
             "decimal": decimal_mark([*outcomes, *columns]),
             "time": times.style() if times else None,
             "identifiers": fitter.identifiers,
             "about": [*roles.time, *roles.group],
-            "parts": answers.remember_parts(table, (rows[part.numpy()] for part in cut)),
+            "parts": predictions.remember_parts(table, (rows[part.numpy()] for part in cut)),
         }
     encoded = Inputs(saved["inputs"], columns, rows, dtype)
     return Data(
-        *cut.of(Rows(encoded, goal.as_tensor(goal.encode(outcomes, rows), dtype))),
+        *cut.of(TableRows(encoded, encoder.as_tensor(encoder.encode(outcomes, rows), dtype))),
         task=task,
-        classes=goal.classes,
+        classes=encoder.classes,
         groups=groups,
-        sizes={"input_shape": [encoded.width], "output_shape": [goal.outputs]},
+        sizes={"input_shape": [encoded.width], "output_shape": [encoder.outputs]},
         preprocessing=saved,
-        target_scale=goal.scale,
+        target_scale=encoder.scale,
         notes=[f"Read {counted(len(table), 'row')}.", *table.notes, *own.notes, *notes, *encoded.notes],
     )
 
@@ -124,27 +138,29 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    """One answer for each row, in the rows' order. The targets need not be there."""
-    check_table_name(output)
-    saved, reading = fitted.preprocessing, Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    """One prediction for each row, in the rows' order. The targets need not be there."""
+    check_output(output)
+    saved, options = fitted.preprocessing, FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     wanted = [entry["name"] for entry in saved["inputs"]]
-    table = Table(find_files(source, "INPUT"), wanted, reading, saved.get("decimal"))
+    table = Table(find_tables(source, "INPUT"), wanted, options, saved.get("decimal"))
     columns = [parse_as(table, entry) for entry in saved["inputs"]]
     encoded = Inputs(saved["inputs"], columns, np.arange(len(table)), torch.float64)
-    goal = Targets(fitted.task, saved["targets"])
+    encoder = TargetEncoder(fitted.task, saved["targets"])
 
     def write(given: Iterable[Tensor]) -> int:
         about: dict[str, Any] = {"row": table.row_numbers}
         if len(table.paths) > 1:
-            about = {"file": answers.labelled(table.file_of_row, table.file_names())} | about
+            about = {"file": predictions.labelled(table.file_of_row, table.file_names())} | about
         for name in filter(table.has, [*saved["identifiers"], *(group or []), *(time or [])]):
             column = table.column(name)
-            about[name] = answers.labelled(column.codes, column.spellings.to_pylist())
-        if (parts := answers.recall_parts(table, saved["parts"])) is not None:
-            about["part_" if "part" in about else "part"] = answers.labelled(parts, answers.PARTS)
-        return answers.write_answers(about, goal.decode(answers.gathered(given, len(table), goal.outputs)), output)
+            about[name] = predictions.labelled(column.codes, column.spellings.to_pylist())
+        if (parts := predictions.recall_parts(table, saved["parts"])) is not None:
+            about["part_" if "part" in about else "part"] = predictions.labelled(parts, predictions.PARTS)
+        return predictions.write_predictions(
+            about, encoder.decode(predictions.gathered(given, len(table), encoder.outputs)), output
+        )
 
-    batches = answers.in_batches(encoded.take, len(table), encoded.width, collate=collate)
+    batches = predictions.in_batches(encoded.take, len(table), encoded.width, collate=collate)
     gaps = [f"{p.column.name} ({count:,})" for p in columns if (count := int((~is_present(p)).sum()))]
     filled = [f"Missing values, treated as in training: {listed(gaps)}."] if gaps else []
     return Queries(batches, write, table.notes + filled + encoded.notes)
@@ -154,7 +170,7 @@ def _checked(roles: Roles, table: Table) -> Roles:
     if not roles.targets:
         raise ConfigError(f"Set data.targets to the column to predict. The columns are {listed(table.names)}.")
     for name in set(roles.inputs) & set(roles.targets):
-        raise ConfigError(f"{name} is in both data.inputs and data.targets, so the model would see its answer.")
+        raise ConfigError(f"{name} is in both data.inputs and data.targets, so the model would be given its target.")
     return roles
 
 

@@ -11,18 +11,27 @@ from torch import Tensor
 
 from exptrain.config.settings import Count
 from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
-from exptrain.data.sheets import check_table_name
 from exptrain.data.split import Splitter
-from exptrain.data.tabular import predictions as answers
+from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
-from exptrain.data.tabular.files import find_files
-from exptrain.data.tabular.inputs import Fitter, Inputs, Parsed, decimal_mark, is_identifier, listed, parse_as
-from exptrain.data.tabular.options import DateOrder, Decimal, Header, MostCategories, Names, Reading, Separator, counted
-from exptrain.data.tabular.parts import part_named
+from exptrain.data.tabular.files import find_tables
+from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_identifier, listed, parse_as
+from exptrain.data.tabular.options import (
+    DateOrder,
+    Decimal,
+    FileOptions,
+    Header,
+    MostCategories,
+    Names,
+    Separator,
+    counted,
+)
+from exptrain.data.tabular.part_files import part_named
 from exptrain.data.tabular.roles import Roles
 from exptrain.data.tabular.series import Series
-from exptrain.data.tabular.targets import Targets, choose_task, is_present
+from exptrain.data.tabular.targets import TargetEncoder, choose_task, is_present
 from exptrain.data.tabular.windows import Windows, find_windows, parts_of_rows, repeat_last_value, with_history
 from exptrain.errors import ConfigError
 
@@ -58,10 +67,10 @@ def read(
     dtype: torch.dtype = torch.float32,
 ) -> Data:
     """`forecasts` is for `read_queries`."""
-    reading = Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    options = FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
     saved = fitted.preprocessing if fitted else {}
-    table = Table(find_files(path, source=source), roles.named(), reading, saved.get("decimal"))
+    table = Table(find_tables(path, source=source), roles.named(), options, saved.get("decimal"))
     roles = roles.as_spelled_in(table)
     series = Series(table, roles.time, roles.group, by_row=step == "row", saved=saved.get("time"))
     notes = table.notes + series.notes
@@ -83,38 +92,41 @@ def read(
             raise _no_window(_PART_NAMES[part], int((parts == part).sum()), window + horizon, notes)
 
     if fitted:
-        goal, columns = Targets(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
+        encoder, columns = TargetEncoder(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
     else:
         training = series.rows[parts == 0]
-        goal, fitter = Targets.fit(task, outcomes, training), Fitter(training, max_categories, "the last known value")
+        encoder, fitter = (
+            TargetEncoder.fit(task, outcomes, training),
+            InputFitter(training, max_categories, "the last known value"),
+        )
         _fit_inputs(fitter, roles, outcomes, others)
-        columns, notes = fitter.parsed, [*notes, *fitter.notes(), goal.note()]
+        columns, notes = fitter.parsed, [*notes, *fitter.notes(), encoder.note()]
         saved = {
             "inputs": fitter.entries,
-            "targets": goal.entries,
+            "targets": encoder.entries,
             "decimal": decimal_mark([*outcomes, *others]),
             "time": series.saved(),
             "steps": [window, horizon],
             "about": [*roles.time, *roles.group],
-            "parts": answers.remember_parts(table, (series.rows[last[rows]] for rows in cut)),
+            "parts": predictions.remember_parts(table, (series.rows[last[rows]] for rows in cut)),
         }
     _check_steps(saved, window, horizon)
     encoded = Inputs(saved["inputs"], columns, series.rows, dtype, series.run_starts)
-    truth = goal.encode(outcomes, series.rows)
-    windows = Windows(encoded, goal.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
+    truth = encoder.encode(outcomes, series.rows)
+    windows = Windows(encoded, encoder.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
     train, val, test = (Part(windows, torch.from_numpy(rows)) for rows in cut)
     has_groups = roles.group or len(series.names) > 1
-    baseline = repeat_last_value(goal, truth, series, last[cut[2]], horizon) if len(test) else None
+    baseline = repeat_last_value(encoder, truth, series, last[cut[2]], horizon) if len(test) else None
     return Data(
         train,
         val,
         test,
         task=task,
-        classes=goal.classes,
+        classes=encoder.classes,
         groups=Groups(series.names, torch.from_numpy(series.of_row[last])) if has_groups else None,
-        sizes=_sizes(encoded, goal, window, horizon),
+        sizes=_sizes(encoded, encoder, window, horizon),
         preprocessing=saved,
-        target_scale=goal.scale,
+        target_scale=encoder.scale,
         baselines={"repeat_last_value": baseline} if baseline else {},
         notes=notes + encoded.notes,
     )
@@ -144,16 +156,16 @@ def read_queries(
     collate: bool = True,
 ) -> Queries:
     """A forecast from every whole window, or from each series' last. Each step ahead is one row of the output."""
-    check_table_name(output)
-    saved, reading = fitted.preprocessing, Reading(missing, separator, decimal, date_order, encoding, header, sheet)
+    check_output(output)
+    saved, options = fitted.preprocessing, FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     _check_steps(saved, window, horizon)
     time, group = time or [], group or []
     wanted = [*time, *group, *(entry["name"] for entry in saved["inputs"])]
-    table = Table(find_files(source, "INPUT"), wanted, reading, saved.get("decimal"))
+    table = Table(find_tables(source, "INPUT"), wanted, options, saved.get("decimal"))
     series = Series(table, time, group, by_row=step == "row", saved=saved["time"])
-    goal, notes = Targets(fitted.task, saved["targets"]), table.notes + series.notes
+    encoder, notes = TargetEncoder(fitted.task, saved["targets"]), table.notes + series.notes
     last = _origins(series, window, forecasts, notes)
-    if len(last) * horizon * goal.outputs > _MOST_FORECASTS:
+    if len(last) * horizon * encoder.outputs > _MOST_FORECASTS:
         raise ConfigError(
             f"{len(last):,} windows would give more than {_MOST_FORECASTS:,} values. "
             "Give fewer rows, or add data.forecasts=last for only the future."
@@ -163,25 +175,27 @@ def read_queries(
     ends, back = torch.from_numpy(last), torch.arange(1 - window, 1)
 
     def write(given: Iterable[Tensor]) -> int:
-        if goal.task == "classification":
-            values = answers.gathered(given, len(last), goal.outputs, horizon).swapaxes(1, 2)
+        if encoder.task == "classification":
+            values = predictions.gathered(given, len(last), encoder.outputs, horizon).swapaxes(1, 2)
         else:
-            values = answers.gathered(given, len(last), horizon, goal.outputs)
+            values = predictions.gathered(given, len(last), horizon, encoder.outputs)
         origins, steps = last.repeat(horizon), np.tile(np.arange(1, horizon + 1), len(last))
         about: dict[str, Any] = {}
         if group or len(series.names) > 1:
-            about[group[0] if len(group) == 1 else "series"] = answers.labelled(series.of_row[origins], series.names)
+            about[group[0] if len(group) == 1 else "series"] = predictions.labelled(
+                series.of_row[origins], series.names
+            )
         ours = {"origin": series.times_at(origins, 0 * steps), "step": steps}
         ours[time[0] if len(time) == 1 and time[0] not in ours else "time"] = series.times_at(origins, steps)
-        if (parts := answers.recall_parts(table, saved["parts"])) is not None:
-            ours["part"] = answers.labelled(parts[series.rows[origins]], answers.PARTS)
+        if (parts := predictions.recall_parts(table, saved["parts"])) is not None:
+            ours["part"] = predictions.labelled(parts[series.rows[origins]], predictions.PARTS)
         about |= {f"{name}_" if name in about else name: column for name, column in ours.items()}
-        return answers.write_answers(about, goal.decode(values.reshape(-1, goal.outputs)), output)
+        return predictions.write_predictions(about, encoder.decode(values.reshape(-1, encoder.outputs)), output)
 
     def take(rows: Tensor) -> Tensor:
         return encoded.take(ends[rows, None] + back)
 
-    batches = answers.in_batches(take, len(last), window * encoded.width, collate=collate)
+    batches = predictions.in_batches(take, len(last), window * encoded.width, collate=collate)
     return Queries(batches, write, notes + encoded.notes)
 
 
@@ -199,7 +213,7 @@ def _columns(table: Table, roles: Roles) -> tuple[list[Parsed], list[Parsed]]:
     return outcomes, others if roles.inputs else [parsed for parsed in others if parsed.column.name not in taken]
 
 
-def _fit_inputs(fitter: Fitter, roles: Roles, outcomes: list[Parsed], others: list[Parsed]) -> None:
+def _fit_inputs(fitter: InputFitter, roles: Roles, outcomes: list[Parsed], others: list[Parsed]) -> None:
     for parsed in others if roles.inputs else outcomes:
         fitter.add(parsed)
     for parsed in [] if roles.inputs else others:
@@ -209,15 +223,15 @@ def _fit_inputs(fitter: Fitter, roles: Roles, outcomes: list[Parsed], others: li
             fitter.offer(parsed)
 
 
-def _sizes(encoded: Inputs, goal: Targets, window: int, horizon: int) -> dict[str, Any]:
-    outputs = [horizon, goal.outputs]
-    if goal.task == "classification":
-        outputs = [goal.outputs, horizon] if horizon > 1 else [goal.outputs]
-    has_own_past = goal.task == "regression" and all(name in encoded.place_of for name in goal.names)
+def _sizes(encoded: Inputs, encoder: TargetEncoder, window: int, horizon: int) -> dict[str, Any]:
+    outputs = [horizon, encoder.outputs]
+    if encoder.task == "classification":
+        outputs = [encoder.outputs, horizon] if horizon > 1 else [encoder.outputs]
+    has_own_past = encoder.task == "regression" and all(name in encoded.place_of for name in encoder.names)
     return {
         "input_shape": [window, encoded.width],
         "output_shape": outputs,
-        "target_inputs": [encoded.place_of[name] for name in goal.names] if has_own_past else None,
+        "target_inputs": [encoded.place_of[name] for name in encoder.names] if has_own_past else None,
     }
 
 

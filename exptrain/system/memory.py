@@ -1,6 +1,7 @@
 """How much memory this process may use."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,12 +16,26 @@ _CGROUP_FILES = (
 )
 
 
+@functools.cache
+def memory_limit() -> int:
+    """In bytes: the machine's memory, or less where a container or Slurm grants less."""
+    limits: list[int] = [psutil.virtual_memory().total, *_slurm_limit()]
+    for file in (folder / name for folder in cgroup_folders("memory") for name, _, _ in _CGROUP_FILES):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
 def free_memory() -> float:
-    """What the machine, our control groups and Slurm's allocation all still allow."""
+    """In bytes: what the machine, our control groups and Slurm's allocation all still allow."""
     rooms: list[float] = [psutil.virtual_memory().available, *cgroup_rooms(cgroup_folders("memory"))]
-    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
-        rooms.append((int(megabytes) << 20) - psutil.Process().memory_info().rss)
+    rooms += [limit - psutil.Process().memory_info().rss for limit in _slurm_limit()]
     return max(min(rooms), 0)
+
+
+def _slurm_limit() -> list[int]:
+    megabytes = os.environ.get("SLURM_MEM_PER_NODE", "")
+    return [int(megabytes) << 20] if megabytes.isdigit() and int(megabytes) else []
 
 
 def cgroup_rooms(folders: Iterable[Path]) -> list[int]:

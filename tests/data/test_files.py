@@ -14,7 +14,6 @@ from examples import make_signals
 from exptrain import cli
 from exptrain.config.settings import Split
 from exptrain.data import files
-from exptrain.data.arrays import reading as arrays
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.inference.evaluate import evaluate_run
@@ -231,11 +230,3 @@ def test_the_recipe_beats_interpolation():
 def test_other_names_of_parts_are_known():
     write(name=lambda number: f"{['training', 'dev', 'eval'][number // 10]}/s{number}.pt")
     assert [part.rows.tolist() for _, part in read().parts()] == [list(range(at, at + 10)) for at in (20, 0, 10)]
-
-
-def test_the_memory_limit_of_an_outer_control_group_counts(monkeypatch):
-    Path("job/step").mkdir(parents=True)
-    Path("job/step/memory.max").write_text("max\n")
-    Path("job/memory.max").write_text("12345\n")
-    monkeypatch.setattr(arrays, "cgroup_folders", lambda _: [Path("job/step"), Path("job")])
-    assert arrays.memory_limit.__wrapped__() == 12345

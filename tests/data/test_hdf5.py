@@ -12,7 +12,7 @@ from examples import make_sequences
 from exptrain import cli
 from exptrain.config.settings import Split
 from exptrain.data import hdf5
-from exptrain.data.hdf5.rows import Stored
+from exptrain.data.hdf5.rows import StoredRows
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, TrainingError
 from exptrain.inference.evaluate import evaluate_run
@@ -59,13 +59,13 @@ def test_any_rows_in_any_order(storage, buffer_mb):
 @pytest.mark.parametrize("step", [1, 5], ids=["all", "a client's"])
 def test_an_epoch_mixes_blocks_and_reads_each_once(monkeypatch, share, step):
     write(chunks=(5, 12), compression="gzip")
-    data, reads, plain = read(buffer_mb=TINY_BUFFER), Counter(), Stored.read
+    data, reads, plain = read(buffer_mb=TINY_BUFFER), Counter(), StoredRows.read
 
     def counted(self, start, stop):
         reads[start, stop] += self.name == "X"
         return plain(self, start, stop)
 
-    monkeypatch.setattr(Stored, "read", counted)
+    monkeypatch.setattr(StoredRows, "read", counted)
     dataset, rows = data.train.dataset, data.train.rows[::step]
     order, other = (dataset.shuffled(rows, torch.Generator().manual_seed(seed)) for seed in (0, 1))
     assert order.sort().values.equal(rows)

@@ -192,3 +192,14 @@ def test_eval_is_a_part_and_the_classes_are_listed():
     data = read()
     assert (data.classes, len(data.val)) == (COLOURS, 6)
     assert "The classes are the folders blue, green, red." in data.notes
+
+
+def test_the_cache_keeps_to_a_quarter_of_slurms_limit(monkeypatch):
+    for number in range(40):
+        Path(f"many/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (128, 64), (number, 0, 0)).save(f"many/{number % 2}/{number}.png")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "3")
+    monkeypatch.setattr(image_folder, "memory_limit", image_folder.memory_limit.__wrapped__)
+    data = image_folder.read(Splitter(Split(kind="auto", train=None, val=None, test=None, seed=0)), "many")
+    # A quarter of 3 MB holds 32 images of 24 kB.
+    assert "8 images do not fit data.cache_mb" in data.notes[-1]

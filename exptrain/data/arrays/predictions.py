@@ -1,4 +1,4 @@
-"""Predicting from arrays: what the model is called with, and its answers as a table or as arrays."""
+"""Predicting from arrays: what the model is called with, and its predictions as a table or as arrays."""
 
 import io
 import os
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exptrain.data import sheets
+from exptrain.data import prediction_table
 from exptrain.data.base import Fitted
 from exptrain.data.queries import Queries
 from exptrain.errors import ConfigError
@@ -18,13 +18,12 @@ from exptrain.system.files import write_atomically
 
 BATCH_SIZE = 64
 _HDF5 = (".h5", ".hdf5")
-_SUFFIXES = (*sheets.SUFFIXES, ".npy", ".npz", ".pt", *_HDF5)
+_SUFFIXES = (*prediction_table.SUFFIXES, ".npy", ".npz", ".pt", *_HDF5)
 _MOST_COLUMNS = 16_000
 
 
 def check_output(output: Path) -> None:
-    if output.suffix.lower() not in _SUFFIXES:
-        raise ConfigError(f"--output {output}: the name must end in one of {', '.join(_SUFFIXES)}.")
+    prediction_table.check_output(output, _SUFFIXES)
 
 
 def input_record(shape: Sequence[int] | None, is_float: bool, *, is_fixed: bool = True) -> dict[str, Any]:
@@ -54,8 +53,8 @@ def queries(
                 counts.append(len(tensor) if collate else None)
                 yield piece
 
-    def write(answers: Iterable[Tensor]) -> int:
-        pieces = (_by_sample(answer.numpy(), counts.pop()) for answer in answers)
+    def write(predicted: Iterable[Tensor]) -> int:
+        pieces = (_by_sample(prediction.numpy(), counts.pop()) for prediction in predicted)
         if output.suffix.lower() in _HDF5:
             return _write_hdf5(pieces, output, fitted, names)
         return _write_at_once(list(pieces), output, fitted, names)
@@ -63,37 +62,39 @@ def queries(
     return Queries(inputs(), write, list(notes))
 
 
-def _by_sample(answer: np.ndarray, count: int | None) -> np.ndarray:
+def _by_sample(prediction: np.ndarray, count: int | None) -> np.ndarray:
     if count in (None, 1):  # A model may or may not give a lone sample a batch dimension.
-        return answer if answer.shape[:1] == (1,) else answer[None]
-    if answer.shape[:1] != (count,):
-        raise ConfigError(f"The model's output for {count} inputs has the shape {list(answer.shape)}, not a row each.")
-    return answer
+        return prediction if prediction.shape[:1] == (1,) else prediction[None]
+    if prediction.shape[:1] != (count,):
+        raise ConfigError(
+            f"The model's output for {count} inputs has the shape {list(prediction.shape)}, not a row each."
+        )
+    return prediction
 
 
-def _decided(answers: np.ndarray, fitted: Fitted) -> dict[str, np.ndarray]:
+def _result_arrays(predicted: np.ndarray, fitted: Fitted) -> dict[str, np.ndarray]:
     if fitted.task == "classification":
-        classes, chosen = fitted.classes or range(answers.shape[1]), answers.argmax(1)
+        classes, chosen = fitted.classes or range(predicted.shape[1]), predicted.argmax(1)
     elif fitted.task == "binary":
-        classes, chosen = fitted.classes or [0, 1], (answers > 0.5).astype(np.int64)
+        classes, chosen = fitted.classes or [0, 1], (predicted > 0.5).astype(np.int64)
     else:
-        return {"prediction": answers}
-    return {"prediction": np.array(classes)[chosen], "probabilities": answers}
+        return {"prediction": predicted}
+    return {"prediction": np.array(classes)[chosen], "probabilities": predicted}
 
 
 def _write_at_once(pieces: list[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
     suffix, content = output.suffix.lower(), io.BytesIO()
-    count, about = sum(map(len, pieces)), _about(fitted, names)
+    count, about = sum(map(len, pieces)), _names_and_classes(fitted, names)
     is_ragged = len({piece.shape[1:] for piece in pieces}) > 1
     if is_ragged and suffix != ".pt":
         raise _ragged(output)
     if is_ragged:
-        each = [_decided(piece, fitted) for piece in pieces]
+        each = [_result_arrays(piece, fitted) for piece in pieces]
         torch.save({key: [row for one in each for row in _for_torch(one[key])] for key in each[0]} | about, content)
-    elif suffix in sheets.SUFFIXES:
+    elif suffix in prediction_table.SUFFIXES:
         return _write_table(np.concatenate(pieces), output, fitted, names)
     else:
-        arrays = _decided(np.concatenate(pieces), fitted)
+        arrays = _result_arrays(np.concatenate(pieces), fitted)
         if suffix == ".pt":
             torch.save({key: _for_torch(array) for key, array in arrays.items()} | about, content)
         elif suffix == ".npz":
@@ -104,18 +105,16 @@ def _write_at_once(pieces: list[np.ndarray], output: Path, fitted: Fitted, names
     return count
 
 
-def _write_table(answers: np.ndarray, output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
-    import pandas as pd
-
-    if answers[0].size * (2 if fitted.task == "binary" else 1) > _MOST_COLUMNS:
+def _write_table(predicted: np.ndarray, output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
+    if predicted[0].size * (2 if fitted.task == "binary" else 1) > _MOST_COLUMNS:
         raise ConfigError(f"--output {output}: that would be over {_MOST_COLUMNS:,} columns. Write .npz, .pt or .h5.")
-    first = {"row": range(len(answers))} if names is None else {"name": names}
-    columns = sheets.answer_columns(answers, fitted.task, fitted.classes, "prediction")
-    return sheets.write_table(pd.DataFrame(first | columns), output)
+    first = {"row": range(len(predicted))} if names is None else {"name": names}
+    columns = prediction_table.prediction_columns(predicted, fitted.task, fitted.classes, "prediction")
+    return prediction_table.write_table(first | columns, output)
 
 
 def _write_hdf5(pieces: Iterable[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
-    """A batch at a time, so the answers may be larger than memory."""
+    """A batch at a time, so the predictions may be larger than memory."""
     import h5py
 
     def storable(array: np.ndarray) -> np.ndarray:
@@ -124,10 +123,10 @@ def _write_hdf5(pieces: Iterable[np.ndarray], output: Path, fitted: Fitted, name
     count, temporary = 0, output.with_name(f".{output.name}.{os.getpid()}.tmp")
     try:
         with h5py.File(temporary, "w") as file:
-            for key, values in _about(fitted, names).items():
+            for key, values in _names_and_classes(fitted, names).items():
                 file[key] = storable(np.array(values))
             for piece in pieces:
-                for key, array in _decided(piece, fitted).items():
+                for key, array in _result_arrays(piece, fitted).items():
                     row = array.shape[1:]
                     if key not in file:
                         chunks = (max((1 << 16) // array[:1].nbytes, 1), *row)
@@ -143,7 +142,7 @@ def _write_hdf5(pieces: Iterable[np.ndarray], output: Path, fitted: Fitted, name
     return count
 
 
-def _about(fitted: Fitted, names: Sequence[str] | None) -> dict[str, Any]:
+def _names_and_classes(fitted: Fitted, names: Sequence[str] | None) -> dict[str, Any]:
     return {key: list(values) for key, values in (("names", names), ("classes", fitted.classes)) if values}
 
 
@@ -152,4 +151,4 @@ def _for_torch(array: np.ndarray) -> Any:
 
 
 def _ragged(output: Path) -> ConfigError:
-    return ConfigError(f"--output {output}: the model's answers differ in shape. Write .pt, which holds a list.")
+    return ConfigError(f"--output {output}: the model's predictions differ in shape. Write .pt, which holds a list.")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 import pickle
 import re
 import zipfile
@@ -12,12 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import psutil
 import torch
 from pydantic import BeforeValidator
 
 from exptrain.errors import ConfigError, suggest
-from exptrain.system.cgroups import cgroup_folders
+from exptrain.system.memory import memory_limit
 
 
 def _one_name(value: Any) -> Any:
@@ -34,24 +32,11 @@ USUAL_NAMES = {
     "targets": {"y", "target", "targets", "label", "labels", "output", "outputs", "hr", "arr_1"},
 }
 _DEEPEST = 32
-_LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
-
-
-@functools.cache
-def memory_limit() -> int:
-    """In bytes: the machine's memory, or less where a container or Slurm grants less."""
-    limits = [psutil.virtual_memory().total]
-    for file in (folder / name for folder in cgroup_folders("memory") for name in _LIMIT_FILES):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(file.read_text()))
-    if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(granted):
-        limits.append(int(granted) << 20)
-    return min(limits)
 
 
 @contextlib.contextmanager
 def named(what: object) -> Iterator[None]:
-    """Puts the name of a file or data set before what is said to be wrong with it."""
+    """Prefixes the message of a ConfigError with the name of a file or data set."""
     try:
         yield
     except ConfigError as error:

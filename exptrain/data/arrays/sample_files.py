@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exptrain.data.arrays import reading as arrays
-from exptrain.data.arrays.paths import Found
+from exptrain.data.arrays import reading
 from exptrain.data.arrays.targets import as_words
 from exptrain.data.base import Batched
+from exptrain.data.paths import Found
 from exptrain.errors import ConfigError
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -33,21 +33,23 @@ class SampleFiles:
         return f"{self.found.folder}/{self.found.names[row]}"
 
     def read(self, row: int) -> Pair:
-        with arrays.named(path := self.path(row)):
-            content = arrays.load(path)
-            values = arrays.as_array(arrays.pick(content, "inputs", self.inputs), "input")
-            target = arrays.as_array(arrays.pick(content, "targets", self.targets), "target")
+        with reading.named(path := self.path(row)):
+            content = reading.load(path)
+            values = reading.as_array(reading.pick(content, "inputs", self.inputs), "input")
+            target = reading.as_array(reading.pick(content, "targets", self.targets), "target")
             is_text = target.dtype.kind in "SU"
-            target = as_words(target) if is_text else arrays.as_numbers(target, self.dtype, "target")
-            return arrays.as_numbers(values, self.dtype, "input"), target
+            target = as_words(target) if is_text else reading.as_numbers(target, self.dtype, "target")
+            return reading.as_numbers(values, self.dtype, "input"), target
 
 
-class Column:
+class SampleArrays:
     """The inputs or the targets of all samples: one array while their shapes agree, and else a list."""
+
+    fingerprinted = ("held",)
 
     def __init__(self, first: np.ndarray, count: int, dtype: torch.dtype) -> None:
         self.shape: tuple[int, ...] | None = first.shape
-        self.dtype, self._floats, self._count = first.dtype, arrays.floats(dtype), count
+        self.dtype, self._floats, self._count = first.dtype, reading.floats(dtype), count
         self.held: np.ndarray | list[np.ndarray] | None = None
         self.nbytes = first.nbytes * count
         """What holding all would take, as far as is known."""
@@ -74,11 +76,13 @@ class Column:
 
 
 class Samples(Batched):
-    """Forked workers never write to what is held, so they share one copy of it."""
+    """Reads and checks all files. Forked workers never write to what is held, so they share one copy of it."""
+
+    fingerprinted = ("inputs", "targets")
 
     def __init__(self, files: SampleFiles, budget: int, *, same_shape: bool) -> None:
         self.files, first = files, files.read(0)
-        self.inputs, self.targets = (Column(array, len(files), files.dtype) for array in first)
+        self.inputs, self.targets = (SampleArrays(array, len(files), files.dtype) for array in first)
         are_labels = first[1].size == 1
         large = [self.inputs] if are_labels else [self.inputs, self.targets]
         if are_labels:
@@ -88,9 +92,9 @@ class Samples(Batched):
                 column.hold()
         for row in range(len(files)):
             pair = files.read(row)
-            for role, column, array, model in zip(_ROLES, (self.inputs, self.targets), pair, first, strict=True):
-                array = array.reshape(model.shape) if array.size == model.size == 1 else array
-                self._check_alike(row, role, array, model, same_shape)
+            for role, column, array, usual in zip(_ROLES, (self.inputs, self.targets), pair, first, strict=True):
+                array = array.reshape(usual.shape) if array.size == usual.size == 1 else array
+                self._check_alike(row, role, array, usual, same_shape)
                 column.add(row, array)
             if self.nbytes > budget:
                 for column in large:
@@ -133,12 +137,12 @@ class Samples(Batched):
             if (spent := spent + target.nbytes) > _GLIMPSE_BYTES:
                 return
 
-    def _check_alike(self, row: int, role: str, array: np.ndarray, model: np.ndarray, same_shape: bool) -> None:
-        if (array.dtype.kind == "U") != (model.dtype.kind == "U"):
-            ours, theirs = ("text" if one.dtype.kind == "U" else "numeric" for one in (array, model))
+    def _check_alike(self, row: int, role: str, array: np.ndarray, usual: np.ndarray, same_shape: bool) -> None:
+        if (array.dtype.kind == "U") != (usual.dtype.kind == "U"):
+            ours, theirs = ("text" if one.dtype.kind == "U" else "numeric" for one in (array, usual))
             raise ConfigError(f"{self.files.path(row)}: the {role} is {ours}, but {theirs} in {self.files.path(0)}.")
-        if same_shape and array.shape != model.shape:
+        if same_shape and array.shape != usual.shape:
             raise ConfigError(
-                f"{self.files.path(row)}: the {role} has the shape {list(array.shape)}, but {list(model.shape)} in "
+                f"{self.files.path(row)}: the {role} has the shape {list(array.shape)}, but {list(usual.shape)} in "
                 f"{self.files.path(0)}. Samples that differ in shape need strategy=pool and a model of your own."
             )

@@ -1,30 +1,22 @@
-"""What an array of targets asks for: the task, and one mapping from labels to outputs."""
+"""From an array of targets to the task, the classes, and each sample's class index."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from exptrain.data.base import Fitted
-from exptrain.data.labels import MOST_CLASSES, as_label, find_classes
+from exptrain.data.labels import FEW_CLASSES, MOST_CLASSES, as_label, find_classes, guess_task
 from exptrain.errors import ConfigError
-
-_FEW_LABELS = 20
 
 
 @dataclass(frozen=True)
-class Meaning:
+class EncodedTargets:
     task: str
     classes: list[Any] | None = None
     codes: np.ndarray | None = None
-    """Each sample's place in `classes`, which is trained on instead of its target."""
-
-    def labels(self, rows: Any = slice(None)) -> Callable[[], torch.Tensor] | None:
-        """For `Splitter.cut`."""
-        codes = self.codes
-        return None if codes is None else lambda: torch.from_numpy(codes[rows])
+    """Each sample's index in `classes`, which is trained on instead of its target."""
 
     @property
     def split(self) -> str:
@@ -33,23 +25,25 @@ class Meaning:
 
 def interpret(
     targets: np.ndarray, task: str, fitted: Fitted | None, ignored: int, place: Callable[[int], str], *, built_in: bool
-) -> Meaning:
-    """`targets` has a row for every sample if each is one value; else some rows are enough. `place` names a row."""
+) -> EncodedTargets:
+    """Single-valued `targets` must all be given; of larger ones, some are enough. `place` names a row in errors."""
     if targets[0].size > 1:
-        return Meaning(_task_of_arrays(targets, task, place, built_in))
+        return EncodedTargets(_task_of_arrays(targets, task, place, built_in))
     distinct, inverse = np.unique(targets.reshape(-1), return_inverse=True)
     kind = distinct.dtype.kind
     if task == "auto":
-        task = _task_of_values(distinct, len(targets))
+        task = guess_task(distinct, max(FEW_CLASSES, len(targets) // 2))
 
     def first_with(index: Any) -> str:
         return f"{place(int(np.argmax(inverse == index)))} has the target {distinct[index].item()!r}"
 
-    is_chance = kind in "biuf" and distinct[0] >= 0 and distinct[-1] <= 1
-    if task not in ("classification", "binary") or (task == "binary" and is_chance and not (fitted and fitted.classes)):
+    is_probability = kind in "biuf" and distinct[0] >= 0 and distinct[-1] <= 1
+    if task not in ("classification", "binary") or (
+        task == "binary" and is_probability and not (fitted and fitted.classes)
+    ):
         if kind not in "biuf":
             raise ConfigError(f"task={task} needs numbers, but {first_with(0)}.")
-        return Meaning(task)
+        return EncodedTargets(task)
     if len(distinct) > MOST_CLASSES:
         raise ConfigError(f"The targets have over {MOST_CLASSES:,} different values. Try task=regression.")
     labels = [as_label(value) for value in distinct.tolist()]
@@ -62,7 +56,7 @@ def interpret(
     for index, label in enumerate(labels):
         if label not in places:
             raise ConfigError(f"{first_with(index)}, which is none of the model's classes.")
-    return Meaning(task, classes, np.array([places[label] for label in labels], np.int64)[inverse])
+    return EncodedTargets(task, classes, np.array([places[label] for label in labels], np.int64)[inverse])
 
 
 def as_words(array: np.ndarray) -> np.ndarray:
@@ -78,13 +72,6 @@ def _classes(labels: list[Any], task: str, ignored: int) -> list[Any]:
         wanted = "two labels" if task == "binary" else "two labels or more"
         raise ConfigError(f"task={task} needs {wanted}, but the targets have {len(classes):,}: {classes[:5]}.")
     return classes
-
-
-def _task_of_values(distinct: np.ndarray, count: int) -> str:
-    if distinct.dtype.kind == "f":
-        return "binary" if distinct.tolist() == [0, 1] else "regression"
-    are_quantities = distinct.dtype.kind != "U" and len(distinct) > max(_FEW_LABELS, count // 2)
-    return "regression" if are_quantities else "classification"
 
 
 def _task_of_arrays(targets: np.ndarray, task: str, place: Callable[[int], str], built_in: bool) -> str:

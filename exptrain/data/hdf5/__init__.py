@@ -11,15 +11,14 @@ import torch
 from pydantic import BeforeValidator, Field
 
 from exptrain.config.settings import Positive
-from exptrain.data.arrays import predictions as array_answers
-from exptrain.data.arrays import reading as arrays
-from exptrain.data.arrays.paths import find
+from exptrain.data.arrays import predictions, reading
+from exptrain.data.arrays.files import find
 from exptrain.data.arrays.reading import Name
-from exptrain.data.arrays.targets import Meaning, interpret
+from exptrain.data.arrays.targets import EncodedTargets, interpret
 from exptrain.data.base import Data, Fitted, Groups
-from exptrain.data.hdf5.names import AUTO, Contents
-from exptrain.data.hdf5.rows import Blocks, Hdf5Rows, Stored
-from exptrain.data.own_parts import parts_by_name
+from exptrain.data.hdf5.names import AUTO, DatasetNames
+from exptrain.data.hdf5.rows import Blocks, Hdf5Rows, StoredRows
+from exptrain.data.parts import parts_by_name
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -55,13 +54,13 @@ def read(
     folder, file_names = find(path, _SUFFIXES, source)
     files, buffer_bytes = _files_by_part(folder, file_names), int(buffer_mb * 1e6)
     paths = [folder / name for name in files["train"]]
-    contents = Contents(paths[0])
+    contents = DatasetNames(paths[0])
     training = [contents.find("inputs", inputs), contents.find("targets", targets)]
     pairs, notes = {"train": _pair(paths, training, dtype)}, []
     for part, given in (("val", [val_inputs, val_targets]), ("test", [test_inputs, test_targets])):
         if part in files and None not in given:
             own_paths = [folder / name for name in files[part]]
-            pairs[part] = _pair(own_paths, _names_in(Contents(own_paths[0]), part, given, training), dtype)
+            pairs[part] = _pair(own_paths, _names_in(DatasetNames(own_paths[0]), part, given, training), dtype)
         elif pair := contents.pair(part, given, training):
             pairs[part] = _pair(paths, pair, dtype)
     if len(files) > 1:
@@ -72,22 +71,22 @@ def read(
     _check_parts_agree(pairs, shape, fitted)
 
     columns = {part: _targets(pair[1], buffer_bytes) for part, pair in pairs.items()}
-    meaning = _meaning(pairs, columns, task, fitted, ignored_label, model_needs_sizes)
-    if meaning.codes is not None:
+    encoded = _encoded_targets(pairs, columns, task, fitted, ignored_label, model_needs_sizes)
+    if encoded.codes is not None:
         ends = np.cumsum([len(column) for column in columns.values()])
-        columns = dict(zip(columns, np.split(meaning.codes, ends[:-1]), strict=True))
+        columns = dict(zip(columns, np.split(encoded.codes, ends[:-1]), strict=True))
     datasets = {
         part: Hdf5Rows(own.whole() if own.nbytes <= buffer_bytes else own, columns[part], shape, buffer_bytes)
         for part, (own, _) in pairs.items()
     }
-    groups = None
-    if len(paths) > 1:
-        of_row = torch.arange(len(paths)).repeat_interleave(torch.from_numpy(np.diff(first.starts)))
-        groups = Groups([str(Path(name).with_suffix("")) for name in files["train"]], of_row)
+    groups = Groups.of_sizes(
+        [str(Path(name).with_suffix("")) for name in files["train"]], np.diff(first.starts).tolist()
+    )
+    codes = encoded.codes
     cut = split.cut(
         len(first),
-        suggested=meaning.split,
-        labels=meaning.labels(slice(len(first))),
+        suggested=encoded.split,
+        labels=None if codes is None else lambda: torch.from_numpy(codes[: len(first)]),
         groups=groups,
         own_val="val" in pairs,
         own_test="test" in pairs,
@@ -96,11 +95,11 @@ def read(
     notes.append(f"Inputs of shape {shape} and targets are the data sets {told}.")
     return Data(
         *cut.of(datasets["train"], val=datasets.get("val"), test=datasets.get("test")),
-        task=meaning.task,
-        classes=meaning.classes,
+        task=encoded.task,
+        classes=encoded.classes,
         groups=groups,
-        preprocessing=array_answers.input_record(shape, first.dtype.kind == "f", is_fixed=model_needs_sizes),
-        notes=notes + _on_blocks(datasets["train"].blocks),
+        preprocessing=predictions.input_record(shape, first.dtype.kind == "f", is_fixed=model_needs_sizes),
+        notes=notes + _notes_on_blocks(datasets["train"].blocks),
     )
 
 
@@ -117,23 +116,23 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    array_answers.check_output(output)
+    predictions.check_output(output)
     folder, file_names = find(source, _SUFFIXES, key="INPUT")
     paths = [folder / name for name in file_names]
-    contents = Contents(paths[0])
+    contents = DatasetNames(paths[0])
     is_alone = inputs is None and len(contents.names) == 1
-    stored = Stored(paths, contents.names[0] if is_alone else contents.find("inputs", inputs), torch.float64)
+    stored = StoredRows(paths, contents.names[0] if is_alone else contents.find("inputs", inputs), torch.float64)
     sample_shape = _sample_shape(stored, shape)
-    with arrays.named(f"{paths[0]}, {stored.name}"):
-        arrays.check_fits(sample_shape, fitted.preprocessing["input_shape"])
+    with reading.named(f"{paths[0]}, {stored.name}"):
+        reading.check_fits(sample_shape, fitted.preprocessing["input_shape"])
     size = Blocks([stored], int(buffer_mb * 1e6)).size
 
     def batches() -> Iterator[np.ndarray]:
         try:
-            for start, stop in stored.spans(size * math.ceil(array_answers.BATCH_SIZE / size)):
+            for start, stop in stored.spans(size * math.ceil(predictions.BATCH_SIZE / size)):
                 block, rows = stored.read(start, stop), np.arange(start, stop)
-                for first in range(0, len(block), array_answers.BATCH_SIZE):
-                    some = slice(first, first + array_answers.BATCH_SIZE)
+                for first in range(0, len(block), predictions.BATCH_SIZE):
+                    some = slice(first, first + predictions.BATCH_SIZE)
                     yield stored.numbers(block[some], rows[some]).reshape(-1, *sample_shape)
         finally:
             stored.close()
@@ -143,7 +142,7 @@ def read_queries(
         counts = zip(file_names, np.diff(stored.starts), strict=True)
         names = [f"{name}:{row}" for name, count in counts for row in range(count)]
     note = f"The inputs are the rows of {stored.name}; data.inputs names another data set."
-    return array_answers.queries(batches(), output, fitted, collate=collate, names=names, notes=[note])
+    return predictions.queries(batches(), output, fitted, collate=collate, names=names, notes=[note])
 
 
 def _files_by_part(folder: Path, names: list[str]) -> dict[str, list[str]]:
@@ -164,7 +163,7 @@ def _files_by_part(folder: Path, names: list[str]) -> dict[str, list[str]]:
     return files
 
 
-def _names_in(contents: Contents, part: str, given: list[str | None], training: list[str]) -> list[str]:
+def _names_in(contents: DatasetNames, part: str, given: list[str | None], training: list[str]) -> list[str]:
     """The data sets of a file that is a part by itself."""
     return contents.pair(part, given, training) or [
         name if name in contents.names else contents.find(key, None)
@@ -176,8 +175,8 @@ def _some(paths: list[Path]) -> str:
     return f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else str(paths[0])
 
 
-def _pair(paths: list[Path], names: list[str], dtype: torch.dtype) -> tuple[Stored, Stored]:
-    inputs, targets = (Stored(paths, name, dtype) for name in names)
+def _pair(paths: list[Path], names: list[str], dtype: torch.dtype) -> tuple[StoredRows, StoredRows]:
+    inputs, targets = (StoredRows(paths, name, dtype) for name in names)
     if inputs.dtype.kind not in "biuf":
         raise ConfigError(f"{paths[0]}: {inputs.name} holds {inputs.dtype}, not plain numbers. Check data.inputs.")
     for path, ours, theirs in zip(paths, np.diff(inputs.starts), np.diff(targets.starts), strict=True):
@@ -189,7 +188,7 @@ def _pair(paths: list[Path], names: list[str], dtype: torch.dtype) -> tuple[Stor
     return inputs, targets
 
 
-def _sample_shape(inputs: Stored, asked: Sequence[int] | None) -> list[int]:
+def _sample_shape(inputs: StoredRows, asked: Sequence[int] | None) -> list[int]:
     if asked is None:
         return list(inputs.shape)
     where = f"a row of {inputs.name} in {inputs.paths[0]} has the shape {list(inputs.shape)}"
@@ -202,7 +201,9 @@ def _sample_shape(inputs: Stored, asked: Sequence[int] | None) -> list[int]:
     return shape
 
 
-def _check_parts_agree(pairs: dict[str, tuple[Stored, Stored]], shape: list[int], fitted: Fitted | None) -> None:
+def _check_parts_agree(
+    pairs: dict[str, tuple[StoredRows, StoredRows]], shape: list[int], fitted: Fitted | None
+) -> None:
     for pair in pairs.values():
         for own, model in zip(pair, pairs["train"], strict=True):
             if own.shape != model.shape or (own.dtype.kind in "SO") != (model.dtype.kind in "SO"):
@@ -211,27 +212,27 @@ def _check_parts_agree(pairs: dict[str, tuple[Stored, Stored]], shape: list[int]
                     f"but one of {model.name} is {model.dtype} {list(model.shape)}."
                 )
     if fitted:
-        with arrays.named(pairs["train"][0].paths[0]):
-            arrays.check_fits(shape, fitted.preprocessing["input_shape"])
+        with reading.named(pairs["train"][0].paths[0]):
+            reading.check_fits(shape, fitted.preprocessing["input_shape"])
 
 
-def _targets(stored: Stored, buffer_bytes: int) -> np.ndarray | Stored:
+def _targets(stored: StoredRows, buffer_bytes: int) -> np.ndarray | StoredRows:
     """Single values are always held: classes and stratified splits need them all."""
     is_small = math.prod(stored.shape) == 1 or stored.nbytes <= buffer_bytes
     return stored.whole(may_be_text=True) if is_small else stored
 
 
-def _meaning(
-    pairs: dict[str, tuple[Stored, Stored]],
-    columns: dict[str, np.ndarray | Stored],
+def _encoded_targets(
+    pairs: dict[str, tuple[StoredRows, StoredRows]],
+    columns: dict[str, np.ndarray | StoredRows],
     task: str,
     fitted: Fitted | None,
     ignored: int,
     built_in: bool,
-) -> Meaning:
+) -> EncodedTargets:
     seen = []
     for column in columns.values():
-        if isinstance(column, Stored):
+        if isinstance(column, StoredRows):
             start, stop = next(column.spans(max(_GLIMPSE_BYTES // column.row_bytes, 1)))
             seen.append(column.numbers(column.read(start, stop), np.arange(start, stop)))
             column.close()
@@ -246,7 +247,7 @@ def _meaning(
     return interpret(np.concatenate(seen), task, fitted, ignored, place, built_in=built_in)
 
 
-def _on_blocks(blocks: Blocks | None) -> list[str]:
+def _notes_on_blocks(blocks: Blocks | None) -> list[str]:
     if blocks is None:
         return []
     notes = [f"The rows stay on disk, and are shuffled in blocks of {blocks.size:,}, {blocks.capacity:,} at a time."]

@@ -5,16 +5,18 @@ from pathlib import Path
 
 import h5py
 
-from exptrain.data.arrays import reading as arrays
+from exptrain.data.arrays import reading
 from exptrain.data.hdf5.rows import open_file
+from exptrain.data.parts import PART_OF_NAME
 from exptrain.errors import ConfigError, suggest
 
 AUTO = "auto"
-_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}, "test": {"test", "testing"}}
+# Inside a file, `dev` has never marked a part, and saved runs must resume on the same rows.
+_PART_OF_WORD = {word: part for word, part in PART_OF_NAME.items() if word != "dev"}
 _MOST_NAMES = 10_000
 
 
-class Contents:
+class DatasetNames:
     def __init__(self, path: Path) -> None:
         self.path, self.names = path, list[str]()
         with open_file(path) as file:
@@ -22,11 +24,11 @@ class Contents:
 
     def find(self, key: str, name: str | None) -> str:
         """The data set that `data.<key>` names, or else the only one with a usual name."""
-        with arrays.named(self.path):
+        with reading.named(self.path):
             if name is not None:
                 with open_file(self.path) as file:
                     is_there = isinstance(file.get(name), h5py.Dataset)
-                return name.strip("/") if is_there else arrays.choose(self.names, key, name.strip("/"))
+                return name.strip("/") if is_there else reading.choose(self.names, key, name.strip("/"))
             usual = [own for own in self.names if _role(own) == key]
             usual = [own for own in usual if _part(own) in (None, "train")] or usual
             if len(usual) != 1:
@@ -37,8 +39,8 @@ class Contents:
         """The data sets of `val` or `test`. `auto` takes those named like the training pair, if there are such."""
         keys = [f"{part}_inputs", f"{part}_targets"]
         found = [
-            self._twin(twin, part) if name == AUTO else name and self.find(key, name)
-            for key, name, twin in zip(keys, given, training, strict=True)
+            self._counterpart(trained, part) if name == AUTO else name and self.find(key, name)
+            for key, name, trained in zip(keys, given, training, strict=True)
         ]
         if found[0] and found[1]:
             return [found[0], found[1]]
@@ -46,12 +48,12 @@ class Contents:
             raise ConfigError(f"data.{keys[0]} and data.{keys[1]} go together. Set both.")
         return None
 
-    def _twin(self, name: str, part: str) -> str | None:
+    def _counterpart(self, name: str, part: str) -> str | None:
         def rest(name: str) -> list[str]:
-            return [word for word in _words(name) if not any(word in words for words in _WORDS.values())]
+            return [word for word in _words(name) if word not in _PART_OF_WORD]
 
-        twins = [own for own in self.names if own != name and _part(own) == part and rest(own) == rest(name)]
-        return twins[0] if len(twins) == 1 else None
+        matches = [own for own in self.names if own != name and _part(own) == part and rest(own) == rest(name)]
+        return matches[0] if len(matches) == 1 else None
 
     def _visit(self, group: h5py.Group, prefix: str, seen: set[h5py.Group]) -> None:
         """Unlike `visit`, this follows links."""
@@ -71,9 +73,9 @@ def _words(name: str) -> list[str]:
 
 
 def _part(name: str) -> str | None:
-    return next((part for part, words in _WORDS.items() if words & set(_words(name))), None)
+    return next((part for word, part in _PART_OF_WORD.items() if word in _words(name)), None)
 
 
 def _role(name: str) -> str | None:
-    roles = [key for word in _words(name) for key, usual in arrays.USUAL_NAMES.items() if word in usual]
+    roles = [key for word in _words(name) for key, usual in reading.USUAL_NAMES.items() if word in usual]
     return roles[-1] if roles else None

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exptrain.data.arrays import reading as arrays
+from exptrain.data.arrays import reading
 from exptrain.data.arrays.targets import as_words
 from exptrain.data.base import Batched
 from exptrain.errors import ConfigError
+from exptrain.system.memory import memory_limit
 
 _BLOCK_BYTES = 1 << 18
 _BLOCKS_IN_BUFFER = 64
@@ -31,8 +32,10 @@ def open_file(path: Path) -> h5py.File:
         raise ConfigError(f"{path} is damaged, is being written, or is no HDF5 file ({error}).") from None
 
 
-class Stored:
-    """The data set of one name in each of some files, end to end."""
+class StoredRows:
+    """An HDF5 data set on disk. With several files, the data sets of that name are joined end to end."""
+
+    fingerprinted = ("starts",)
 
     def __init__(self, paths: list[Path], name: str, dtype: torch.dtype) -> None:
         self.paths, self.name, self._precision = paths, name, dtype
@@ -59,7 +62,7 @@ class Stored:
                     is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
                     self.seekable &= not is_filtered and dataset.chunks[1:] == dataset.shape[1:]
         self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
-        if max(sum(counts) * _INDEX_BYTES_PER_ROW, self.row_bytes) > arrays.memory_limit():
+        if max(sum(counts) * _INDEX_BYTES_PER_ROW, self.row_bytes) > memory_limit():
             raise ConfigError(f"{paths[0]}: one row of {name}, or the order of its rows, is larger than memory.")
         self.starts = np.cumsum([0, *counts])
 
@@ -89,10 +92,10 @@ class Stored:
     def numbers(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """`values` checked, and in the run's precision."""
         with contextlib.suppress(ConfigError):
-            return arrays.as_numbers(values, self._precision, "data set")
+            return reading.as_numbers(values, self._precision, "data set")
         for row, value in zip(rows.tolist(), values, strict=True):
-            with arrays.named(self.place(row)):
-                arrays.as_numbers(np.asarray(value), self._precision, "row")
+            with reading.named(self.place(row)):
+                reading.as_numbers(np.asarray(value), self._precision, "row")
         raise ConfigError(f"{self.paths[0]}: {self.name} holds {values.dtype}, not numbers.")
 
     def spans(self, size: int) -> Iterator[tuple[int, int]]:
@@ -128,7 +131,9 @@ class Stored:
 class Blocks:
     """The rows cut into blocks, of which a buffer holds `capacity`."""
 
-    def __init__(self, stored: list[Stored], buffer_bytes: int) -> None:
+    fingerprinted = ("bounds",)
+
+    def __init__(self, stored: list[StoredRows], buffer_bytes: int) -> None:
         row_bytes, chunk = sum(one.row_bytes for one in stored), max(one.chunk_rows for one in stored)
         wanted = min(_BLOCK_BYTES, buffer_bytes // _BLOCKS_IN_BUFFER)
         self.size = chunk * max(wanted // (chunk * row_bytes), 1)
@@ -148,7 +153,7 @@ class Blocks:
         """
         rows = rows[torch.randperm(len(rows), generator=generator)]
         present, block = torch.from_numpy(self.of(rows.numpy())).unique(return_inverse=True)
-        # Equal fillings, or the last one might hold a single block, and so a single class.
+        # The bufferfuls are equal in size, or the last one might hold a single block, and so a single class.
         fillings = -(-len(present) // self.capacity)
         filling = torch.randperm(len(present), generator=generator) % max(fillings, 1)
         return rows[filling[block].argsort(stable=True)]
@@ -157,7 +162,9 @@ class Blocks:
 class Buffer:
     """The blocks of a data set that this process has used last."""
 
-    def __init__(self, stored: Stored, blocks: Blocks) -> None:
+    fingerprinted = ("_stored", "_held")
+
+    def __init__(self, stored: StoredRows, blocks: Blocks) -> None:
         self._stored, self._blocks = stored, blocks
         self._held: OrderedDict[int, np.ndarray | None] = OrderedDict()
 
@@ -187,14 +194,16 @@ class Buffer:
 class Hdf5Rows(Batched):
     """Inputs and targets, each either in memory or on disk."""
 
+    fingerprinted = ("blocks", "_columns")
+
     def __init__(
-        self, inputs: np.ndarray | Stored, targets: np.ndarray | Stored, shape: list[int], buffer_bytes: int
+        self, inputs: np.ndarray | StoredRows, targets: np.ndarray | StoredRows, shape: list[int], buffer_bytes: int
     ) -> None:
-        on_disk = [column for column in (inputs, targets) if isinstance(column, Stored)]
+        on_disk = [column for column in (inputs, targets) if isinstance(column, StoredRows)]
         self.blocks = Blocks(on_disk, buffer_bytes) if on_disk else None
         self._count, self._shape = len(inputs), shape
         self._columns = [
-            Buffer(column, self.blocks) if isinstance(column, Stored) and self.blocks else column
+            Buffer(column, self.blocks) if isinstance(column, StoredRows) and self.blocks else column
             for column in (inputs, targets)
         ]
 

@@ -1,7 +1,6 @@
 """Finding image files, and decoding them as a viewer shows them."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from exptrain.data.paths import find_files
 from exptrain.errors import ConfigError
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -31,22 +31,13 @@ def find_images(root: Path, notes: list[str]) -> list[Path]:
     if not root.is_dir():
         return [root]
 
-    def unreadable(error: OSError) -> None:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.")
-
-    images: list[Path] = []
-    others: list[Path] = []
-    seen = set()
-    for folder, folders, names in os.walk(root, onerror=unreadable, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            raise ConfigError(f"{folder} leads to {real}, which was read already. Remove the link.")
-        seen.add(real)
-        folders[:] = sorted(filter(is_visible, folders))
-        for name in sorted(filter(is_visible, names)):
-            (images if name.lower().endswith(SUFFIXES) else others).append(Path(folder, name))
+    names = [name.split("/") for name in find_files(str(root), loops=False).names]
+    visible = sorted((parts[:-1], parts[-1]) for parts in names if all(map(is_visible, parts)))
+    files = [root.joinpath(*folders, name) for folders, name in visible]
+    images = [file for file in files if file.name.lower().endswith(SUFFIXES)]
     if not images:
         raise ConfigError(f"{root} holds no images. Their names must end in one of {', '.join(SUFFIXES)}.")
-    if others:
+    if others := [file for file in files if not file.name.lower().endswith(SUFFIXES)]:
         notes.append(f"Files left out as not being images: {len(others):,}, such as {others[0]}.")
     return images
 

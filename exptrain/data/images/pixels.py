@@ -1,20 +1,19 @@
 """Labelled images that are held as bytes, and standardised a batch at a time."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from exptrain.data.base import Batched, Data, Fitted, Part
-from exptrain.data.split import Splitter
-from exptrain.errors import ConfigError
+from exptrain.data.base import Batched, Fitted
 
 Labelled = tuple[Tensor, Tensor]
 """Images of shape (count, channels, height, width) and type uint8, and their classes."""
 
 
 class Pixels(Batched):
+    fingerprinted = ("images", "labels", "mean", "deviation")
+
     def __init__(self, labelled: Labelled, mean: Tensor, deviation: Tensor) -> None:
         self.images, self.labels = labelled
         self.mean, self.deviation = mean.view(-1, 1, 1), deviation.view(-1, 1, 1)
@@ -25,40 +24,6 @@ class Pixels(Batched):
     def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
         images = self.images.index_select(0, rows).float().sub_(self.mean).div_(self.deviation)
         return images, self.labels.index_select(0, rows)
-
-
-def labelled_images(
-    train: Labelled,
-    test: Labelled | None,
-    classes: Sequence[Any],
-    split: Splitter,
-    fitted: Fitted | None,
-    augment: Any = None,
-) -> Data:
-    images, labels = train
-    cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
-    batches = (images.index_select(0, rows) for rows in cut.train.split(2048))
-    mean, deviation = saved_moments(fitted) if fitted else channel_moments(batches)
-    own_test = None if test is None else Pixels(test, mean, deviation)
-    plain, val, tested = cut.of(Pixels(train, mean, deviation), test=own_test)
-    return Data(
-        Part(_augmented(train, augment, (mean, deviation)), plain.rows) if augment else plain,
-        val,
-        tested,
-        task="classification",
-        classes=list(classes),
-        preprocessing={"mean": mean.tolist(), "deviation": deviation.tolist()},
-    )
-
-
-def _augmented(labelled: Labelled, augment: Any, moments: tuple[Tensor, Tensor]) -> Any:
-    from exptrain.data.images.transformed import HeldImages, Transformed
-    from exptrain.data.images.transforms import built
-
-    images = Transformed(HeldImages(labelled[0]), labelled[1], built(augment, "data.augment"), moments)
-    if (shape := list(images.pixels(0).shape)) != (own := list(labelled[0].shape[1:])):
-        raise ConfigError(f"data.augment gives images of the shape {shape}, but they are scored at {own}.")
-    return images
 
 
 def saved_moments(fitted: Fitted) -> tuple[Tensor, Tensor]:

@@ -3,25 +3,24 @@
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from PIL import Image
 from torch import Tensor
 
 from exptrain.data.images.files import load
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
 
 class ImageStore:
-    def __init__(self, files: list[Path], channels: int, size: tuple[int, int] | None, room: int) -> None:
+    fingerprinted = ("_places",)
+
+    def __init__(self, files: list[Path], channels: int, size: tuple[int, int] | None, budget: int) -> None:
         self.files, self.channels, self.size = files, channels, size
         # One block, because each forked worker would copy the pages of many small objects.
         self._bytes = bytearray()
         places: list[tuple[int, int, int]] = []
         for row, file in enumerate(files):
             image = load(file, channels, size)
-            if row == len(places) and self.held_bytes + channels * image.width * image.height <= room:
+            if row == len(places) and self.held_bytes + channels * image.width * image.height <= budget:
                 places.append((self.held_bytes, image.width, image.height))
                 self._bytes += image.tobytes()
         self._places = np.array(places)
@@ -46,10 +45,3 @@ class ImageStore:
         assert self.size and not self.on_demand
         pixels = torch.frombuffer(self._bytes, dtype=torch.uint8)
         return pixels.view(-1, *self.size, self.channels).permute(0, 3, 1, 2)
-
-
-def default_room() -> int:
-    """A quarter of the memory that the machine, or the container, has."""
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.is_file() else ""
-    total: int = psutil.virtual_memory().total
-    return min(total, int(limit) if limit.isdigit() else total) // 4

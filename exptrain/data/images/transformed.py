@@ -22,7 +22,7 @@ _ROWS_COMPARED = 8
 class HeldImages:
     """An `ImageStore` for images that came as one tensor."""
 
-    on_demand = 0
+    on_demand, fingerprinted = 0, ("_images",)
 
     def __init__(self, images: Tensor) -> None:
         self._images, self.size = images, tuple(images.shape[2:])
@@ -39,6 +39,8 @@ class HeldImages:
 
 @dataclass
 class Transformed(Seeded):
+    fingerprinted = ("store", "labels", "steps", "moments")
+
     store: ImageStore | HeldImages
     labels: Tensor
     steps: list[Transform]
@@ -60,7 +62,7 @@ class Transformed(Seeded):
 
     @functools.cached_property
     def makes_batches(self) -> bool:
-        """Another torchvision might draw differently, so the two ways are compared."""
+        """Whether `batch` equals the single samples. It is tried, since another torchvision may draw differently."""
         if self.store.on_demand or not self.store.size or not all(map(can_batch, self.steps)):
             return False
         rows = list(range(min(len(self), _ROWS_COMPARED)))

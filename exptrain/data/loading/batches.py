@@ -13,6 +13,7 @@ from exptrain import seeds
 from exptrain.config.targets import parameters_of
 from exptrain.data.base import Batched, Seeded, reads_several, samples_of
 from exptrain.data.loading.generators import generators_of
+from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
 
 
@@ -36,9 +37,9 @@ class BatchReader:
         is_batched = isinstance(dataset, Batched)
         self._in_one_go = is_batched and self.stacks_samples
         self._is_seeded = self.stacks_samples and isinstance(dataset, Seeded) and dataset.makes_batches
-        self._streams = {} if is_batched else generators_of(dataset)
+        self._generators = {} if is_batched else generators_of(dataset)
         self.drawn_from: set[str] = set()
-        """The streams that the data set has been seen to use. Seeding the others would cost more than loading."""
+        """The random generators that the data set has used so far. Seeding all would cost more than loading."""
         self.cached: Callable[[Tensor, int], Any] | None = None
 
     def read(self, rows: Tensor, epoch: int) -> Any:
@@ -67,17 +68,18 @@ class BatchReader:
             ) from error
 
     def samples(self, rows: list[int], epoch: int) -> list[Any]:
+        """Reads again, with more generators seeded, whenever the data set draws from one that was not."""
         while True:
-            idle = [name for name in self._streams if name not in self.drawn_from]
-            before = [self._streams[name].state() for name in idle]
+            idle = [name for name in self._generators if name not in self.drawn_from]
+            before = [self._generators[name].state() for name in idle]
             samples = self._fetch(rows, epoch)
-            woken = {name for name, state in zip(idle, before, strict=True) if self._streams[name].state() != state}
-            if not woken:
+            used = {name for name, state in zip(idle, before, strict=True) if self._generators[name].state() != state}
+            if not used:
                 return samples
-            self.drawn_from |= woken
+            self.drawn_from |= used
 
-    def _seed(self, epoch: int, row: int, stream: str) -> int:
-        return seeds.derive("sample", self.seed, self.name, epoch, row, stream)
+    def _seed(self, epoch: int, row: int, generator: str) -> int:
+        return seeds.derive("sample", self.seed, self.name, epoch, row, generator)
 
     def _fetch(self, rows: list[int], epoch: int) -> list[Any]:
         if not self.drawn_from and reads_several(self.dataset):
@@ -85,7 +87,7 @@ class BatchReader:
         samples = []
         for row in rows:
             for name in self.drawn_from:
-                self._streams[name].seed(self._seed(epoch, row, name))
+                self._generators[name].seed(self._seed(epoch, row, name))
             try:
                 samples.append(samples_of(self.dataset, [row])[0])
             except Exception as error:
@@ -96,14 +98,12 @@ class BatchReader:
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
     """`value` with its floating-point tensors in `dtype`. All else, such as token ids, is left alone."""
-    if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return cast(torch.from_numpy(value.copy()), dtype)
-    if type(value) in (tuple, list):
-        return type(value)([cast(item, dtype) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(cast(item, dtype) for item in value)
-    if type(value) is dict:
-        return {name: cast(item, dtype) for name, item in value.items()}
-    return value
+    if type(value) is tuple and all(type(item) is Tensor for item in value):  # The usual batch, on every step.
+        return tuple([item.to(dtype) if item.is_floating_point() else item for item in value])
+
+    def cast_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.from_numpy(leaf.copy())
+        return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+    return map_leaves(value, cast_leaf)

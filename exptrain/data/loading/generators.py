@@ -18,12 +18,12 @@ _LONGEST_LIST = 64
 _is_users: dict[str, bool] = {}
 
 
-class Stream(NamedTuple):
+class RandomGenerator(NamedTuple):
     seed: Callable[[int], Any]
     state: Callable[[], Any]
 
 
-def generators_of(dataset: Any) -> dict[str, Stream]:
+def generators_of(dataset: Any) -> dict[str, RandomGenerator]:
     """By name: the global generators, those that the data set holds, and those at the top of the user's modules."""
     found = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "random": random._inst}  # type: ignore[attr-defined]
     held = [item for value in attributes(dataset) for item in (value, *vars(type(value)).values())]
@@ -32,7 +32,7 @@ def generators_of(dataset: Any) -> dict[str, Stream]:
         members = getattr(sys.modules.get(module_name), "__dict__", {})
         found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
     names = {id(value): name for name, value in reversed(found.items())}
-    return {name: _as_stream(value) for name, value in found.items() if names[id(value)] == name}
+    return {name: _wrapped(value) for name, value in found.items() if names[id(value)] == name}
 
 
 def _users_modules() -> list[str]:
@@ -45,28 +45,32 @@ def _users_modules() -> list[str]:
     return sorted(itertools.compress(_is_users, _is_users.values()))
 
 
-def attributes(value: Any, depth: int = 0, seen: set[int] | None = None) -> Iterator[Any]:
-    """`value` and what it holds, not following the long lists that hold the samples themselves."""
+def attributes(
+    value: Any, members: Callable[[Any], Any] = vars, depth: int = 0, seen: set[int] | None = None
+) -> Iterator[Any]:
+    """`value` and what it holds, without the long lists of samples. `members` gives an object's attributes by name."""
     seen = set() if seen is None else seen
     if id(value) in seen or depth > _DEEPEST or isinstance(value, type | ModuleType):
         return
     seen.add(id(value))
     yield value
-    held = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+    held = value if isinstance(value, list | tuple | dict) else members(value) if hasattr(value, "__dict__") else {}
     if len(held) <= _LONGEST_LIST or held is not value:
         for item in held.values() if isinstance(held, dict) else held:
-            yield from attributes(item, depth + 1, seen)
+            yield from attributes(item, members, depth + 1, seen)
 
 
-def _as_stream(value: Any) -> Stream:
+def _wrapped(value: Any) -> RandomGenerator:
     if isinstance(value, torch.Generator):
-        return Stream(value.manual_seed, lambda: value.get_state().numpy().tobytes())
+        return RandomGenerator(value.manual_seed, lambda: value.get_state().numpy().tobytes())
     if isinstance(value, np.random.RandomState):
-        return Stream(value.seed, lambda: _comparable(value.get_state(legacy=False)))
+        return RandomGenerator(value.seed, lambda: _comparable(value.get_state(legacy=False)))
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return Stream(lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: _comparable(bits.state))
-    return Stream(value.seed, value.getstate)
+        return RandomGenerator(
+            lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: _comparable(bits.state)
+        )
+    return RandomGenerator(value.seed, value.getstate)
 
 
 def _comparable(state: Any) -> Any:

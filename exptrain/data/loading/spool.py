@@ -31,7 +31,7 @@ class Spool(Dataset[Any]):
         self._file = tempfile.TemporaryFile(prefix="exptrain-")  # noqa: SIM115  It has no name, and goes with the run.
         self._starts = array("q", [0])
         seconds = isolated_timeout.get() or 600
-        child = Child(f"reading {key}", lambda runner: self._fill(stream, key, most, seed, runner), sign_errors=False)
+        child = Child(f"reading {key}", lambda parent: self._fill(stream, key, most, seed, parent), sign_errors=False)
         try:
             while True:
                 if not child.channel.connection.poll(seconds):

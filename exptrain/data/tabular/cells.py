@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.files import read_sheet
-from exptrain.data.tabular.layout import NO_TEXT, Sheet
-from exptrain.data.tabular.options import Reading, name_key, tidy
+from exptrain.data.tabular.options import FileOptions, name_key, tidy
+from exptrain.data.tabular.sheet import NO_TEXT, Sheet
 from exptrain.errors import ConfigError, suggest
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
@@ -37,7 +37,7 @@ class Column:
         return self.spellings if is_ascii else pc.utf8_normalize(self.spellings, "NFKC")
 
     def spelled_as_missing(self, usual: Sequence[str]) -> np.ndarray:
-        words = pa.array([*usual, *(word.strip().lower() for word in self.table.reading.missing or [])])
+        words = pa.array([*usual, *(word.strip().lower() for word in self.table.options.missing or [])])
         return flags(pc.is_in(pc.utf8_lower(self.spellings), words.cast(pa.large_string())))
 
     def texts(self, absent: Sequence[str] = NO_TEXT) -> "Texts":
@@ -84,11 +84,11 @@ def flags(array: pa.Array) -> np.ndarray:
 
 class Table:
     def __init__(
-        self, paths: Sequence[Path], wanted: Collection[str], reading: Reading, usual_mark: str | None = None
+        self, paths: Sequence[Path], wanted: Collection[str], options: FileOptions, usual_mark: str | None = None
     ) -> None:
         """`wanted` are names that help to find the header. `usual_mark` is the training data's decimal mark."""
-        self.paths, self.reading, self.usual_mark = paths, reading, usual_mark
-        self.sheets = [read_sheet(path, wanted, reading) for path in paths]
+        self.paths, self.options, self.usual_mark = paths, options, usual_mark
+        self.sheets = [read_sheet(path, wanted, options) for path in paths]
         self._places = [_name_columns(sheet) for sheet in self.sheets]
         self.file_of_row = np.repeat(np.arange(len(paths), dtype=np.int32), [len(s.rows) for s in self.sheets])
         self.row_numbers = np.concatenate([sheet.rows for sheet in self.sheets])

@@ -1,6 +1,5 @@
-"""Text files: their encoding, their separator and their rows."""
+"""CSV and similar text files: finding the separator, and reading the rows."""
 
-import codecs
 import csv
 import gzip
 import itertools
@@ -9,68 +8,34 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from exptrain.data.tabular.layout import SAMPLE_ROWS, Row, Sheet, are_numbers, filled, find_header, sheet_of
-from exptrain.data.tabular.options import Reading
+from exptrain.data.tabular.options import FileOptions
+from exptrain.data.tabular.sheet import SAMPLE_ROWS, NumberedRow, Sheet, are_numbers, filled, find_header, sheet_of
 from exptrain.errors import ConfigError
+from exptrain.system.text import open_text
 
 _SEPARATORS = "\t;|, "
 """Where two fit equally, the first wins: commas and spaces also occur inside cells."""
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
 _LONGEST_LINE = 1 << 24
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 class _BadQuote(ConfigError):
     pass
 
 
-def read_delimited(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
+def read_delimited(path: Path, wanted: Collection[str], options: FileOptions) -> Sheet:
     csv.field_size_limit(_LONGEST_LINE)
-    encodings = [reading.encoding] if reading.encoding else _likely_encodings(path)
-    for encoding in encodings:
-        try:
-            sheet = _read(path, encoding, wanted, reading)
-        except UnicodeError:
-            continue
-        except LookupError:
-            raise ConfigError(f"data.encoding={encoding} is no known encoding. Try utf-8 or cp1252.") from None
-        if encoding != encodings[0]:
-            sheet.notes.append(f"{path} is not UTF-8, and is read as Windows-1252. data.encoding names another.")
-        return sheet
-    raise ConfigError(f"{path} is not text in {' or '.join(encodings)}. Set data.encoding, such as cp1251 or gbk.")
-
-
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
+    notes: list[str] = []
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, **options)  # type: ignore[no-any-return]
-
-
-def _likely_encodings(path: Path) -> list[str]:
-    with _open(path, "rb") as file:
-        start = file.read(4096)
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return [encoding]
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 8:
-        return ["utf-16-be" if even > odd else "utf-16-le"]
-    return ["utf-8", "cp1252"]
-
-
-def _read(path: Path, encoding: str, wanted: Collection[str], reading: Reading) -> Sheet:
-    with _open(path, "rt", encoding=encoding) as file:
-        start = list(itertools.islice(_lines(path, file), SAMPLE_ROWS + (reading.header or 0)))
-        separator = _SPELLED.get(reading.separator or "", reading.separator) or _sniff(start, wanted, reading)
+    with opener(path, "rb") as raw, open_text(raw, path, options.encoding, notes) as file:
+        start = list(itertools.islice(_lines(path, file), SAMPLE_ROWS + (options.header or 0)))
+        separator = _SPELLED.get(options.separator or "", options.separator) or _sniff(start, wanted, options)
 
         def parsed(quoting: Any) -> Sheet:
             file.seek(0)
-            return sheet_of(str(path), _rows(path, _lines(path, file), separator, quoting), wanted, reading, separator)
+            sheet = sheet_of(str(path), _rows(path, _lines(path, file), separator, quoting), wanted, options, separator)
+            sheet.notes += notes
+            return sheet
 
         try:
             return parsed(csv.QUOTE_MINIMAL)
@@ -90,7 +55,9 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
         yield "\n" if line.startswith("```") else line.replace("\0", "")
 
 
-def _rows(path: Path | str, lines: Iterable[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL) -> Iterator[Row]:
+def _rows(
+    path: Path | str, lines: Iterable[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL
+) -> Iterator[NumberedRow]:
     if separator == " ":
         lines = (line.strip(" \n") + "\n" for line in lines)
     else:
@@ -109,21 +76,21 @@ def _rows(path: Path | str, lines: Iterable[str], separator: str, quoting: Any =
         ) from None
 
 
-def _sniff(lines: list[str], wanted: Collection[str], reading: Reading) -> str:
+def _sniff(lines: list[str], wanted: Collection[str], options: FileOptions) -> str:
     """The separator that gives a header with the wanted names, and rows as wide as it."""
     if lines and (told := re.fullmatch(r'"?sep=(.)"?\n?', lines[0], re.IGNORECASE)):
         return told[1]
 
     def score(separator: str) -> tuple[bool, int, float]:
-        sample: list[Row] = []
+        sample: list[NumberedRow] = []
         try:
             sample.extend(filled(_rows("", lines, separator)))
         except _BadQuote:
             sample = list(filled(_rows("", lines, separator, csv.QUOTE_NONE)))
         if not sample:
             return False, 0, 0.0
-        place, matches = find_header(sample, wanted, reading)
-        if place and not matches and reading.header is None and are_numbers(sample[place][1]):
+        place, matches = find_header(sample, wanted, options)
+        if place and not matches and options.header is None and are_numbers(sample[place][1]):
             return False, 0, 0.0  # One column with decimal commas, whose name would pass for a title.
         width = len(sample[place][1])
         fit = sum(len(cells) == width for _, cells in sample) / len(sample)

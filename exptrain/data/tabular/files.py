@@ -1,8 +1,7 @@
-"""Which files `data.path` names, and each one's table."""
+"""Finding the files of a table, and reading each as text cells: CSV, Parquet or xlsx."""
 
 import datetime
 import decimal
-import glob
 import re
 import warnings
 import zipfile
@@ -16,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from exptrain.data.paths import existing
+from exptrain.data.paths import find_files
 from exptrain.data.tabular.delimited import read_delimited
-from exptrain.data.tabular.layout import Sheet, sheet_of
-from exptrain.data.tabular.options import Reading, name_key, tidy
+from exptrain.data.tabular.options import FileOptions, name_key, tidy
+from exptrain.data.tabular.sheet import Sheet, sheet_of
 from exptrain.errors import ConfigError, suggest
 
 _TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xlsm", ".csv.gz", ".tsv.gz")
@@ -29,25 +28,26 @@ _LITERAL = re.compile(r'"[^"]*"|[\\_*].')
 _THREE_DECIMALS = re.compile(r"\.\d{3}(?!\d)")
 
 
-def find_files(path: str, key: str = "data.path", source: str | None = None) -> list[Path]:
-    named = Path(path).expanduser()
-    advice = f" {source}" if source else ""
-    if not named.exists() and set("*?[") & set(path):
-        found = _visible([Path(name) for name in glob.glob(str(named), recursive=True)])  # noqa: PTH207
-        if not found:
+def find_tables(path: str, key: str = "data.path", source: str | None = None) -> list[Path]:
+    given, advice = Path(path).expanduser(), f" {source}" if source else ""
+    folder, names = find_files(path, key, source, subfolders=False)
+    if given.exists() and not given.is_dir():
+        return [given]
+    # Excel keeps a lock file ~$NAME beside an open workbook.
+    entries = sorted(
+        file for name in names if (file := folder / name).is_file() and not file.name.startswith((".", "~$"))
+    )
+    if not given.exists():
+        if not entries:
             raise ConfigError(f"{key}={path} matches no file.{advice}")
-        return found
-    existing(path, key, source)
-    if not named.is_dir():
-        return [named]
-    entries = _visible(list(named.iterdir()))
+        return entries
     for endings in (_TABLES, _MAYBE_TABLES):
         if found := [entry for entry in entries if entry.name.lower().endswith(endings)]:
             return found
     raise ConfigError(f"{key}={path} holds no file that ends in {', '.join(_TABLES)}.{advice}")
 
 
-def read_sheet(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
+def read_sheet(path: Path, wanted: Collection[str], options: FileOptions) -> Sheet:
     """By the file's content, whatever its name."""
     try:
         with path.open("rb") as file:
@@ -55,16 +55,12 @@ def read_sheet(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
         if start == b"\xd0\xcf\x11\xe0":
             raise ConfigError(f"{path} is an old .xls workbook, or has a password. Save it as .xlsx or .csv.")
         if start == b"PK\x03\x04":
-            return _read_workbook(path, wanted, reading)
+            return _read_workbook(path, wanted, options)
         if start == b"PAR1":
             return _read_parquet(path)
-        return read_delimited(path, wanted, reading)
+        return read_delimited(path, wanted, options)
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ParseError, pa.ArrowException) as error:
         raise ConfigError(f"{path} cannot be read: {error}") from None
-
-
-def _visible(paths: list[Path]) -> list[Path]:
-    return sorted(path for path in paths if path.is_file() and not path.name.startswith((".", "~$")))
 
 
 def _read_parquet(path: Path) -> Sheet:
@@ -84,7 +80,7 @@ def _read_parquet(path: Path) -> Sheet:
     return sheet
 
 
-def _read_workbook(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
+def _read_workbook(path: Path, wanted: Collection[str], options: FileOptions) -> Sheet:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -96,10 +92,10 @@ def _read_workbook(path: Path, wanted: Collection[str], reading: Reading) -> She
         pages = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         for page in pages:
             page.reset_dimensions()  # Some programs state a wrong size, which would cut the table short.
-        page = _choose_page(path, pages, wanted, reading.sheet)
+        page = _choose_page(path, pages, wanted, options.sheet)
         rows = ([_cell_text(cell) for cell in row] for row in page.iter_rows())
-        sheet = sheet_of(str(path), enumerate(rows, 1), wanted, reading, None)
-    if len(pages) > 1 and not reading.sheet:
+        sheet = sheet_of(str(path), enumerate(rows, 1), wanted, options, None)
+    if len(pages) > 1 and not options.sheet:
         sheet.notes.append(f"{path}: read the sheet {page.title}, of {len(pages)}. data.sheet names another.")
     return sheet
 

@@ -66,13 +66,13 @@ def parse_as(table: Table, entry: Entry) -> Parsed:
 
 
 def decimal_mark(columns: Iterable[Parsed]) -> str | None:
-    """The one that these columns share, for later files that leave it open."""
+    """The decimal mark that these columns share. It settles numbers such as 1,234 in later files."""
     marks = {mark for parsed in columns for mark in parsed.marks}
     return marks.pop() if len(marks) == 1 else None
 
 
 def is_identifier(parsed: Parsed) -> bool:
-    """Whether the column tells rows apart and says nothing else."""
+    """Whether the column holds names or ids, from which a model cannot learn."""
     if parsed.texts:
         kinds, cells = len(parsed.texts.keys), int((parsed.values >= 0).sum())
         return 2 * kinds > cells and (kinds > _FEW_NAMES or kinds == len(parsed.values))
@@ -95,7 +95,7 @@ def moments(parsed: Parsed, rows: np.ndarray) -> dict[str, float]:
     return {"mean": mean, "deviation": deviation if values.min() < values.max() else 1.0}
 
 
-class Fitter:
+class InputFitter:
     """Fits each input on the `training` rows, and says what it did."""
 
     def __init__(self, training: np.ndarray, most_categories: int, filling: str) -> None:
@@ -170,7 +170,9 @@ def listed(names: Collection[str]) -> str:
 
 
 class Inputs:
-    """Standardised numbers, then inputs that are 0 or 1. Those are held as places, and spread out for each batch."""
+    """Standardised numbers, then one-hot inputs. The latter are held as indices, and expanded for each batch."""
+
+    fingerprinted = ("numbers", "places")
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.cells import Column, flags
-from exptrain.data.tabular.layout import NO_NUMBER, Sheet
+from exptrain.data.tabular.sheet import NO_NUMBER, Sheet
 
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUPED = r"[1-9]\d{{0,2}}(({other}\d{{3}})+|([ '’]\d{{3}})+)|[1-9]\d?({other}\d\d)+{other}\d{{3}}"
@@ -69,7 +69,7 @@ def read_numbers(column: Column) -> Numbers:
         with_comma = _parsed(text, _WITH_COMMA, ".")
         uses_comma = _files_with_commas(column, with_point, with_comma, is_missing)[column.table.file_of_row]
         values = np.where(uses_comma, with_comma[column.codes], values)
-    is_absent = is_missing[column.codes] | np.isin(values, _sentinels(column.table.reading.missing or []))
+    is_absent = is_missing[column.codes] | np.isin(values, _sentinels(column.table.options.missing or []))
     bad = ~np.isfinite(values) & ~is_absent
     values[is_absent | bad] = np.nan
     has_mark = flags(pc.match_substring_regex(text, "[.,]"))[column.codes] & ~np.isnan(values)
@@ -78,10 +78,10 @@ def read_numbers(column: Column) -> Numbers:
 
 
 def _is_surely_with_point(column: Column, text: pa.Array) -> bool:
-    """A quick answer for the usual file, which saves reading it both ways."""
+    """A shortcut for the usual file, which saves reading it both ways."""
     table = column.table
-    if table.reading.decimal:
-        return table.reading.decimal == "point"
+    if table.options.decimal:
+        return table.options.decimal == "point"
     if pc.any(pc.match_substring(text, ",")).as_py():
         return False
     if not pc.any(pc.match_substring(text, ".")).as_py():
@@ -126,8 +126,8 @@ def _without_unit(column: Column, text: pa.Array, is_missing: np.ndarray) -> tup
 def _files_with_commas(column: Column, point: np.ndarray, comma: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
     """For each file, whether its decimal mark is the comma: by this column, or else by the file's others."""
     table = column.table
-    if table.reading.decimal:
-        return np.full(len(table.sheets), table.reading.decimal == "comma")
+    if table.options.decimal:
+        return np.full(len(table.sheets), table.options.decimal == "comma")
 
     def per_file(spellings: np.ndarray) -> np.ndarray:
         return np.bincount(table.file_of_row[(spellings & ~is_missing)[column.codes]], minlength=len(table.sheets))

@@ -21,7 +21,7 @@ MostCategories = Annotated[int, Field(ge=1, le=10_000)]
 
 
 @dataclass(frozen=True)
-class Reading:
+class FileOptions:
     """None leaves a choice to the file's content."""
 
     missing: list[str] | None = field(default_factory=list)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from exptrain.data.sheets import write_table
+from exptrain.data.prediction_table import write_table
 from exptrain.data.tabular.cells import Table
 from exptrain.errors import ConfigError
 
@@ -44,20 +44,18 @@ def in_batches(take: Callable[[Tensor], Tensor], count: int, values_each: int, *
         yield from [take(rows)] if collate else take(rows)
 
 
-def gathered(answers: Iterable[Tensor], count: int, *shape: int) -> np.ndarray:
-    values = torch.cat([answer.reshape(-1) for answer in answers]).numpy()
+def gathered(predicted: Iterable[Tensor], count: int, *shape: int) -> np.ndarray:
+    values = torch.cat([prediction.reshape(-1) for prediction in predicted]).numpy()
     if values.size != count * np.prod(shape):
         raise ConfigError(f"The model gave {values.size / count:g} values a sample; the targets need {np.prod(shape)}.")
     return values.reshape(count, *shape)
 
 
-def write_answers(about: dict[str, Any], answers: dict[str, Any], output: Path) -> int:
-    """`about` says what each row answers. Its columns give way where a target has the same name."""
-    import pandas as pd
-
+def write_predictions(about: dict[str, Any], predicted: dict[str, Any], output: Path) -> int:
+    """`about` holds the columns that identify each row. One that is named like a target gets a trailing `_`."""
     columns = {}
     for name, values in about.items():
-        while name in answers or name in columns:
+        while name in predicted or name in columns:
             name = f"{name}_"
         columns[name] = values
-    return write_table(pd.DataFrame(columns | answers, copy=False), output)
+    return write_table(columns | predicted, output)

@@ -1,4 +1,4 @@
-"""From columns to what a model learns to give, and from its answers back to the user's labels and units."""
+"""Encodes target columns for training, and decodes predictions into the user's labels and units."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from exptrain.data.base import Scale
-from exptrain.data.sheets import answer_columns
+from exptrain.data.labels import FEW_CLASSES, guess_task
+from exptrain.data.prediction_table import prediction_columns
 from exptrain.data.tabular.cells import value_key
 from exptrain.data.tabular.inputs import Entry, Parsed, listed, moments
 from exptrain.errors import ConfigError
 
 _MOST_CLASSES = 10_000
-_FEW_CLASSES = 20
 _ROWS_A_CLASS = 5
 _NO_AND_YES = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("nein", "ja"))
 
 
-class Targets:
+class TargetEncoder:
     def __init__(self, task: str, entries: list[Entry]) -> None:
         self.task, self.entries = task, entries
 
     @classmethod
-    def fit(cls, task: str, columns: Sequence[Parsed], training: np.ndarray) -> "Targets":
+    def fit(cls, task: str, columns: Sequence[Parsed], training: np.ndarray) -> "TargetEncoder":
         """Scales come from the training rows. Classes come from all rows, so that every part has one mapping."""
         entries = []
         for parsed in columns:
@@ -72,18 +72,18 @@ class Targets:
         values = torch.from_numpy(np.nan_to_num(encoded))
         return values[:, 0].long() if self.task == "classification" else values.to(dtype)
 
-    def decode(self, answers: np.ndarray) -> dict[str, Any]:
-        """Columns for answers of shape (count, classes) or (count, targets)."""
+    def decode(self, predicted: np.ndarray) -> dict[str, Any]:
+        """Columns for predictions of shape (count, classes) or (count, targets)."""
         if self.task == "classification":
-            return answer_columns(answers, self.task, self.classes, self.names[0])
+            return prediction_columns(predicted, self.task, self.classes, self.names[0])
         columns: dict[str, Any] = {}
-        for entry, values in zip(self.entries, answers.T, strict=True):
+        for entry, values in zip(self.entries, predicted.T, strict=True):
             if self.task == "regression":
                 columns[entry["name"]] = values.astype(np.float64) * entry["deviation"] + entry["mean"]
             else:
-                label, chance = answer_columns(values, self.task, entry["classes"], entry["name"]).values()
+                label, probability = prediction_columns(values, self.task, entry["classes"], entry["name"]).values()
                 columns[entry["name"]] = label
-                columns[f"p({entry['classes'][1] if self.classes else entry['name']})"] = chance
+                columns[f"p({entry['classes'][1] if self.classes else entry['name']})"] = probability
         return columns
 
     @property
@@ -107,7 +107,8 @@ def choose_task(asked: str, columns: Sequence[Parsed], *, whole_numbers_are_clas
     if asked == "auto" and all(parsed.kind == "number" for parsed in columns) and not whole_numbers_are_classes:
         task = "regression"
     elif asked == "auto" and len(columns) == 1:
-        task = "classification" if _looks_like_classes(columns[0]) else "regression"
+        distinct, most = _distinct(columns[0]), min(FEW_CLASSES, max(len(columns[0].values) // _ROWS_A_CLASS, 2))
+        task = guess_task(np.array(distinct), most if len(distinct) > 1 else 0)
     elif asked == "auto":
         task = "binary" if all(_is_yes_or_no(parsed) for parsed in columns) else "regression"
     if task == "classification" and len(columns) > 1:
@@ -126,14 +127,6 @@ def _distinct(parsed: Parsed) -> list[Any]:
         return parsed.texts.labels
     values = np.unique(parsed.values[is_present(parsed)])
     return [int(value) for value in values] if (values % 1 == 0).all() else values.tolist()
-
-
-def _looks_like_classes(parsed: Parsed) -> bool:
-    if parsed.texts:
-        return True
-    values = np.unique(parsed.values[is_present(parsed)])
-    most = min(_FEW_CLASSES, max(len(parsed.values) // _ROWS_A_CLASS, 2))
-    return 1 < len(values) <= most and bool((values % 1 == 0).all())
 
 
 def _is_yes_or_no(parsed: Parsed) -> bool:
@@ -158,7 +151,7 @@ def _classes(parsed: Parsed, task: str) -> list[Any]:
             )
     if len(classes) < 2:
         raise ConfigError(f"data.targets: {name} is {classes[0]} in every row, so there is nothing to learn.")
-    if len(classes) > _MOST_CLASSES or len(classes) > max(_FEW_CLASSES, len(parsed.values) / 2):
+    if len(classes) > _MOST_CLASSES or len(classes) > max(FEW_CLASSES, len(parsed.values) / 2):
         advice = "Name a column of labels." if parsed.texts else "Try task=regression."
         raise ConfigError(f"data.targets: {name} has {len(classes):,} different values, too many for classes. {advice}")
     return classes

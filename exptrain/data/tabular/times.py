@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from exptrain.data.tabular.calendars import century_around, in_one_century, settle_order
 from exptrain.data.tabular.cells import Column, flags
-from exptrain.data.tabular.layout import NO_NUMBER
 from exptrain.data.tabular.numbers import read_numbers
 from exptrain.data.tabular.options import name_key
+from exptrain.data.tabular.sheet import NO_NUMBER
 from exptrain.errors import ConfigError
 
 DateStyle = Mapping[str, Any]
@@ -167,7 +167,7 @@ def _dates(column: Column, usual: DateStyle) -> Times:
     days, is_date = (values[column.codes] for values in _days(fields))
     order = None
     if "first" in fields:
-        told = column.table.reading.date_order
+        told = column.table.options.date_order
         readings = {order: _days(_in_order(fields, order)) for order in ([told] if told else _ORDERS)}
         order = settle_order(column, fields, readings, days, is_date, usual.get("date_order"))
     known = ~is_missing[column.codes]

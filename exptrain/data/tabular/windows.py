@@ -11,7 +11,7 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular.inputs import Inputs, carried_forward
 from exptrain.data.tabular.predictions import UNUSED
 from exptrain.data.tabular.series import Series
-from exptrain.data.tabular.targets import Targets
+from exptrain.data.tabular.targets import TargetEncoder
 from exptrain.errors import ConfigError
 
 _HELD_OUT = 0.2
@@ -19,6 +19,8 @@ _HELD_OUT = 0.2
 
 class Windows(Batched):
     """Each sample is known by its last input row, and is cut when it is asked for."""
+
+    fingerprinted = ("inputs", "targets", "last", "back", "ahead")
 
     def __init__(self, inputs: Inputs, targets: Tensor, last: Tensor, window: int, horizon: int) -> None:
         self.inputs, self.targets, self.last = inputs, targets, last
@@ -80,19 +82,19 @@ def find_windows(
 
 
 def repeat_last_value(
-    targets: Targets, encoded: np.ndarray, series: Series, last: np.ndarray, horizon: int
+    targets: TargetEncoder, encoded: np.ndarray, series: Series, last: np.ndarray, horizon: int
 ) -> dict[str, float]:
     """The task's metrics for the windows that end at `last`, if each target stayed at its last known value."""
-    said = np.stack([carried_forward(column, series.run_starts)[last] for column in encoded.T], 1)
-    said = np.nan_to_num(said)
+    guess = np.stack([carried_forward(column, series.run_starts)[last] for column in encoded.T], 1)
+    guess = np.nan_to_num(guess)
     centre, count = encoded[last + 1].mean(0), len(last) * horizon
     squared, absolute, wrong, hits, offset, spread = np.zeros((6, encoded.shape[1]))
     for step in range(1, horizon + 1):
         truth = encoded[last + step]
-        squared += np.square(truth - said).sum(0)
-        absolute += np.abs(truth - said).sum(0)
-        wrong += (truth != said).sum(0)
-        hits += (truth * said).sum(0)
+        squared += np.square(truth - guess).sum(0)
+        absolute += np.abs(truth - guess).sum(0)
+        wrong += (truth != guess).sum(0)
+        hits += (truth * guess).sum(0)
         offset += (truth - centre).sum(0)
         spread += np.square(truth - centre).sum(0)
     if not (scale := targets.scale):

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from exptrain.data.base import Batched, Data, Fitted
 from exptrain.data.labels import find_classes
-from exptrain.data.own_parts import find_parts, require_task
+from exptrain.data.parts import find_parts, require_task
 from exptrain.data.paths import existing
+from exptrain.data.prediction_table import check_output, prediction_columns, write_table
 from exptrain.data.queries import Queries
-from exptrain.data.sheets import answer_columns, check_table_name, write_table
 from exptrain.data.split import Splitter
 from exptrain.data.trees.brackets import HEIGHT, LABEL, NONE, WORD, Forest, read_forest
 from exptrain.errors import ConfigError
@@ -27,8 +27,10 @@ _PADDING = torch.tensor([[0, 0, 0, NONE, UNLABELLED]], dtype=torch.int32)
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}")
 
 
-class Trees(Batched):
+class TreeSamples(Batched):
     """A tree is a row (word, left, right, height) and a label for each node. Batches are padded to their largest."""
+
+    fingerprinted = ("nodes", "sizes", "starts")
 
     def __init__(self, forest: Forest, vocabulary: list[str], lowercase: bool, places: list[int]) -> None:
         known = {word: index for index, word in enumerate(vocabulary, 1)}
@@ -46,13 +48,13 @@ class Trees(Batched):
     def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
         sizes = self.sizes[rows, None]
         steps = torch.arange(int(sizes.max()))
-        return _apart(self.nodes[(self.starts[rows, None] + steps).where(steps < sizes, -1)])
+        return _inputs_and_labels(self.nodes[(self.starts[rows, None] + steps).where(steps < sizes, -1)])
 
     def __getitem__(self, row: int) -> tuple[Tensor, ...]:
-        return _apart(self.nodes.narrow(0, int(self.starts[row]), int(self.sizes[row])))
+        return _inputs_and_labels(self.nodes.narrow(0, int(self.starts[row]), int(self.sizes[row])))
 
 
-def _apart(nodes: Tensor) -> tuple[Tensor, Tensor]:
+def _inputs_and_labels(nodes: Tensor) -> tuple[Tensor, Tensor]:
     return nodes[..., :LABEL].long(), nodes[..., LABEL].long()
 
 
@@ -78,20 +80,14 @@ def read(
         raise ConfigError(f"data.path={path} holds no train.txt. Name a file of trees, or a folder that has one.")
     forests = {part: read_forest(file, encoding) for part, file in files.items()}
     roots = {part: _root_labels(forest) for part, forest in forests.items()}
-    cut = split.cut(
-        len(roots["train"]),
-        suggested="stratified",
-        labels=lambda: roots["train"],
-        own_val="val" in files,
-        own_test="test" in files,
-    )
+    cut = split.cut_by_class(roots["train"], own=files)
     classes = list(fitted.classes or []) if fitted else _classes(list(forests.values()))
     words: dict[str, Any] = (
         fitted.preprocessing
         if fitted
         else {"vocabulary": _vocabulary(forests["train"], cut.train, lowercase, min_count), "lowercase": lowercase}
     )
-    sets = {part: Trees(forest, places=_places(forest, classes), **words) for part, forest in forests.items()}
+    sets = {part: TreeSamples(forest, places=_places(forest, classes), **words) for part, forest in forests.items()}
     notes += [note for forest in forests.values() for note in forest.notes]
     notes.append(f"The vocabulary has {len(words['vocabulary']):,} words; all others count as one unknown word.")
     return Data(
@@ -110,16 +106,16 @@ REQUEST_FORMAT = "exptrain.export.formats.Trees"
 def read_queries(
     source: str, output: Path, fitted: Fitted, encoding: str | None = None, *, collate: bool = True
 ) -> Queries:
-    check_table_name(output)
+    check_output(output)
     forest = read_forest(existing(source, "INPUT"), encoding)
-    trees = Trees(forest, places=[UNLABELLED] * len(forest.labels), **fitted.preprocessing)
+    trees = TreeSamples(forest, places=[UNLABELLED] * len(forest.labels), **fitted.preprocessing)
 
-    def write(answers: Iterable[Tensor]) -> int:
-        import pandas as pd
-
-        roots = torch.cat([(answer[:, :, 0] if collate else answer[:1]).clone() for answer in answers]).numpy()
-        columns = answer_columns(roots, fitted.task, fitted.classes, "label")
-        return write_table(pd.DataFrame({"line": forest.lines} | columns), output)
+    def write(predicted: Iterable[Tensor]) -> int:
+        roots = torch.cat(
+            [(prediction[:, :, 0] if collate else prediction[:1]).clone() for prediction in predicted]
+        ).numpy()
+        columns = prediction_columns(roots, fitted.task, fitted.classes, "label")
+        return write_table({"line": forest.lines} | columns, output)
 
     batches = (trees.batch(rows)[0] for rows in torch.arange(len(trees)).split(64))
     return Queries(batches if collate else (trees[row][0] for row in range(len(trees))), write, forest.notes)
@@ -134,7 +130,7 @@ def _root_labels(forest: Forest) -> Tensor:
 
 
 def _classes(forests: list[Forest]) -> list[Any]:
-    """Numbers, if nearly all labels are: `_places` then names the stray one."""
+    """If nearly all labels are numbers, the classes are those numbers, and `_places` refuses the other labels."""
     counts: Counter[str] = Counter()
     for forest in forests:
         labels = forest.nodes[:, LABEL]
@@ -148,7 +144,7 @@ def _classes(forests: list[Forest]) -> list[Any]:
 
 
 def _places(forest: Forest, classes: list[Any]) -> list[int]:
-    """The output behind each of the file's labels."""
+    """The class index of each of the file's labels."""
     places: dict[Any, int] = {label: place for place, label in enumerate(classes)}
     are_numbers = isinstance(classes[0], int)
     if are_numbers:

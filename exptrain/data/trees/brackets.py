@@ -1,6 +1,5 @@
 """Parses bracketed trees, one a line, such as `(3 (2 not) (1 bad))`."""
 
-import codecs
 import re
 import unicodedata
 from array import array
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from exptrain.errors import ConfigError
+from exptrain.system.text import open_text
 
 MOST_TOKENS = 100_000
 NONE = -1
@@ -17,12 +17,6 @@ WORD, LEFT, RIGHT, HEIGHT, LABEL = range(5)
 
 # Only ASCII white space separates: a no-break space belongs to its word.
 _TOKEN = re.compile(r"[()]|[^()\s]+", re.ASCII)
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 Node = tuple[int, int, int, int, int]
 
@@ -109,33 +103,15 @@ def _join(nodes: list[Node], children: list[int], label: int) -> None:
 
 def read_forest(file: Path, encoding: str | None) -> Forest:
     forest = Forest(file)
-    text = unicodedata.normalize("NFC", _decoded(file, encoding, forest.notes))
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    try:
+        with file.open("rb") as raw, open_text(raw, file, encoding, forest.notes) as opened:
+            text = unicodedata.normalize("NFC", opened.read())
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+    for number, line in enumerate(text.split("\n"), 1):
         # Files that were joined keep their byte-order marks, and DOS ends a file with Ctrl-Z.
         if line := line.lstrip("\ufeff").rstrip("\x1a").rstrip():
             forest.add(line, number)
     if not forest.sizes:
         raise ConfigError(f"{file} holds no trees.")
     return forest
-
-
-def _decoded(file: Path, encoding: str | None, notes: list[str]) -> str:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
-    known = encoding or next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
-    if not known and 0 in content[:2]:
-        known = "utf-16-le" if content[0] else "utf-16-be"
-    try:
-        return content.decode(known or "utf-8")
-    except LookupError:
-        raise ConfigError(f"data.encoding={encoding} is not the name of an encoding.") from None
-    except UnicodeDecodeError as error:
-        is_partly_utf8 = not content.decode("utf-8", "ignore").isascii()
-        windows = content.decode("cp1252", "replace")
-        if known or is_partly_utf8 or "\ufffd" in windows:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise ConfigError(f"{file}, line {line}: this is not {known or 'UTF-8'}. Set data.encoding.") from None
-    notes.append(f"{file.name} is not UTF-8, and was read as Windows-1252. data.encoding names another encoding.")
-    return windows

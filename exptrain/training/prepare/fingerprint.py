@@ -2,6 +2,9 @@
 
 It covers the parts' rows, their first samples, the arrays that hold a row for each sample, and the files that the
 config names. Floating-point values may differ by rounding, as they do between processors.
+
+A data set lists the attributes that hold its arrays in the class attribute `fingerprinted`. Saved fingerprints depend
+on the order of that list, and on the wording of their own keys, so neither may change.
 """
 
 import glob
@@ -66,8 +69,14 @@ def _differ(old: list[float], new: list[float]) -> bool:
     return old[0] != new[0] or abs(old[1] - new[1]) > _ROUNDING * new[2]
 
 
+def _fingerprinted(value: Any) -> dict[str, Any]:
+    """The attributes that an object's own class names in `fingerprinted`, or else all of them."""
+    names = vars(type(value)).get("fingerprinted")
+    return vars(value) if names is None else {name: getattr(value, name) for name in names}
+
+
 def _row_arrays(dataset: Any) -> Iterator[Any]:
-    held = list(attributes(dataset))
+    held = list(attributes(dataset, _fingerprinted))
     inner = (value for value in held if isinstance(value, torch.utils.data.Dataset))
     lengths = {len(dataset)} | {len(value) for value in inner if isinstance(value, Sized)}
     for value in held:

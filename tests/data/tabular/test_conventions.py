@@ -10,7 +10,7 @@ import torch
 
 from exptrain import cli
 from exptrain.data.tabular.cells import Table
-from exptrain.data.tabular.options import Reading
+from exptrain.data.tabular.options import FileOptions
 from exptrain.data.tabular.times import read_times
 from tests.data.tabular.samples import houses, loads, predicted, read_series, read_table, refused, samples, saved
 from tests.harness import train
@@ -24,7 +24,7 @@ def written(text, name="new.csv"):
 
 
 def table_of(text):
-    return Table([Path(written(text))], [], Reading(header=1))
+    return Table([Path(written(text))], [], FileOptions(header=1))
 
 
 def dates_in(cells, usual=None):

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from exptrain.data.tabular.options import Reading, name_key, tidy
+from exptrain.data.tabular.options import FileOptions, name_key, tidy
 from exptrain.data.tabular.totals import sums_up
 from exptrain.errors import ConfigError
 
-Row = tuple[int, list[str]]
+NumberedRow = tuple[int, list[str]]
 """A row's number, as an editor shows it, and its cells."""
 
 SAMPLE_ROWS = 300
@@ -44,15 +44,15 @@ class Sheet:
     """The decimal marks that its cells prove, once a column has left that open."""
 
 
-def filled(rows: Iterable[Row]) -> Iterator[Row]:
+def filled(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     return (row for row in rows if "".join(row[1]).strip())
 
 
-def find_header(sample: Sequence[Row], wanted: Collection[str], reading: Reading) -> tuple[int, int]:
+def find_header(sample: Sequence[NumberedRow], wanted: Collection[str], options: FileOptions) -> tuple[int, int]:
     """The header's place in `sample`, and how many of the `wanted` names it holds."""
     keys = {name_key(name) for name in wanted}
-    if reading.header is not None:
-        place = next((place for place, row in enumerate(sample) if row[0] >= reading.header), 0)
+    if options.header is not None:
+        place = next((place for place, row in enumerate(sample) if row[0] >= options.header), 0)
         return place, len(keys & set(map(name_key, sample[place][1])))
     counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
     usual = sorted(counts)[len(counts) * 3 // 4]
@@ -68,22 +68,24 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], reading: Reading
     return best[1], best[0][0]
 
 
-def sheet_of(file: str, rows: Iterable[Row], wanted: Collection[str], reading: Reading, separator: str | None) -> Sheet:
+def sheet_of(
+    file: str, rows: Iterable[NumberedRow], wanted: Collection[str], options: FileOptions, separator: str | None
+) -> Sheet:
     """Rows without a separator come from a spreadsheet, which leaves out the empty cells at their ends."""
     rows = filled(rows)
-    sample = list(itertools.islice(rows, SAMPLE_ROWS + (reading.header or 0)))
+    sample = list(itertools.islice(rows, SAMPLE_ROWS + (options.header or 0)))
     if not sample:
         raise ConfigError(f"{file} is empty.")
-    place, matches = find_header(sample, wanted, reading)
+    place, matches = find_header(sample, wanted, options)
     number, header = sample[place]
     if len(header) > MOST_COLUMNS:
         raise ConfigError(f"{file}, row {number} has {len(header):,} columns; the limit is {MOST_COLUMNS:,}.")
-    if reading.header and number != reading.header:
-        raise ConfigError(f"data.header={reading.header}, but that row of {file} is empty.")
+    if options.header and number != options.header:
+        raise ConfigError(f"data.header={options.header}, but that row of {file} is empty.")
     names, body = [tidy(cell) for cell in header], sample[place + 1 :]
-    if reading.header == 0:
+    if options.header == 0:
         names, body = [str(index + 1) for index in range(_used(header))], sample
-    elif reading.header is None and not matches and are_numbers(names):
+    elif options.header is None and not matches and are_numbers(names):
         raise ConfigError(
             f"{file}, row {number} holds numbers, not names. If the file has no header, set data.header=0, "
             f"and its columns are called 1, 2, 3…. If this is the header, set data.header={number}."
@@ -91,7 +93,7 @@ def sheet_of(file: str, rows: Iterable[Row], wanted: Collection[str], reading: R
     sheet = Sheet(file, names, [], np.empty(0), separator)
     if place:
         sheet.notes.append(f"{file}: the header is row {number}; what is above it is left out.")
-    if reading.header != 0 and _holds_units(body, reading):
+    if options.header != 0 and _holds_units(body, options):
         sheet.notes.append(f"{file}: row {body.pop(0)[0]} holds units, and is left out.")
     _fill(sheet, itertools.chain(body, rows))
     _drop_total(sheet)
@@ -108,11 +110,11 @@ def _used(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _holds_units(body: Sequence[Row], reading: Reading) -> bool:
+def _holds_units(body: Sequence[NumberedRow], options: FileOptions) -> bool:
     """Whether the first row has words, and no number, above all the columns of numbers."""
     if len(body) < 3:
         return False
-    absent = {*NO_NUMBER, *map(name_key, reading.missing or [])}
+    absent = {*NO_NUMBER, *map(name_key, options.missing or [])}
     above = []
     for first, *cells in itertools.zip_longest(*(row[1] for row in body[:12]), fillvalue=""):
         present = [cell.strip() for cell in cells if name_key(cell) not in absent]
@@ -124,13 +126,13 @@ def _holds_units(body: Sequence[Row], reading: Reading) -> bool:
     return len(units) > 1 or any(unit[0] in "[(°%$€£" for unit in units)
 
 
-def _fill(sheet: Sheet, rows: Iterator[Row]) -> None:
+def _fill(sheet: Sheet, rows: Iterator[NumberedRow]) -> None:
     width, least = len(sheet.names), _used(sheet.names) if sheet.separator else 0
     chunks: list[list[pa.Array]] = [[] for _ in sheet.names]
     numbers: list[np.ndarray] = []
-    footnotes: list[Row] = []
+    footnotes: list[NumberedRow] = []
 
-    def fitted() -> Iterator[Row]:
+    def fitted() -> Iterator[NumberedRow]:
         for row in rows:
             number, cells = row
             if len(cells) != width or footnotes:

@@ -6,18 +6,19 @@ from pathlib import Path
 from exptrain.data.paths import existing
 from exptrain.errors import ConfigError
 
-_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
+PARTS = ("train", "val", "test")
+PART_OF_NAME = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
+"""Tables use these names alone: saved runs have trained on their `eval.csv`, and must resume on the same rows."""
 
 
 def parts_by_name(present: Iterable[str]) -> dict[str, str]:
-    """The part that each lower-case name stands for. `eval` is for validation, unless another `present` name is."""
-    parts = {name: part for part, names in _NAMES.items() for name in names}
-    has_val = any(parts.get(name) == "val" for name in present)
-    return parts | dict.fromkeys(("eval", "evaluation"), "test" if has_val else "val")
+    """`PART_OF_NAME` with `eval`, which means validation, or test if another of the `present` names does."""
+    has_val = any(PART_OF_NAME.get(name) == "val" for name in present)
+    return PART_OF_NAME | dict.fromkeys(("eval", "evaluation"), "test" if has_val else "val")
 
 
 def find_parts(
@@ -28,12 +29,12 @@ def find_parts(
     is_part: Callable[[Path], bool],
     notes: list[str],
 ) -> dict[str, Path]:
-    """By part: what the keys name, or else the entries of the folder `path` that are named after a part."""
+    """Each part's file or folder: from `val_path` and `test_path`, or else from the names inside `path`."""
     root = existing(path, "data.path", source)
     entries = sorted(filter(is_part, root.iterdir())) if root.is_dir() else []
     names = [(entry.name if entry.is_dir() else entry.stem).lower() for entry in entries]
     found, part_of = {}, parts_by_name(names)
-    for part in _NAMES:
+    for part in PARTS:
         named = [entry for entry, name in zip(entries, names, strict=True) if part_of.get(name) == part]
         if len(named) > 1:
             raise ConfigError(f"data.path={path} holds both {named[0].name} and {named[1].name}. Move one away.")

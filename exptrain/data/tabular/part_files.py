@@ -7,17 +7,19 @@ import numpy as np
 import torch
 
 from exptrain.data.base import Groups
+from exptrain.data.parts import PART_OF_NAME, PARTS
 from exptrain.data.split import Cut, Splitter
 from exptrain.errors import ConfigError
 
-_PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
-
 
 def part_named(path: Path) -> int | None:
-    return _PARTS.get(Path(path.name.lower().removesuffix(".gz")).stem)
+    part = PART_OF_NAME.get(Path(path.name.lower().removesuffix(".gz")).stem)
+    return None if part is None else PARTS.index(part)
 
 
-class OwnParts:
+class PartFiles:
+    """`paths` are the files to read, and `of_file` holds each one's index in PARTS."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         named = [part_named(path) for path in paths]
         is_cut = any(named) and not all(named)
@@ -27,7 +29,7 @@ class OwnParts:
         self.notes = []
         if is_cut:
             files = [self._names(part) for part in range(3)]
-            parts = [f"{part} from {names}" for part, names in zip(Cut._fields, files, strict=True) if names]
+            parts = [f"{part} from {names}" for part, names in zip(PARTS, files, strict=True) if names]
             self.notes.append(f"Parts: {'; '.join(parts)}.")
         if others := [path.name for path, keep in zip(paths, kept, strict=True) if not keep]:
             self.notes.append(f"Left out, as named after no part: {', '.join(others)}.")
@@ -40,16 +42,7 @@ class OwnParts:
         for part in set(self.of_file.tolist()):
             if not len(rows[part]):
                 raise ConfigError(f"data.path: {self._names(part)} has no row with a target. Name only the others.")
-        pool = rows[0]
-        cut = split.cut(
-            len(pool),
-            suggested=suggested,
-            labels=None if labels is None else lambda: torch.from_numpy(labels)[pool],
-            groups=None if groups is None else Groups(groups.names, groups.of_row[pool]),
-            own_val=bool(len(rows[1])),
-            own_test=bool(len(rows[2])),
-        )
-        return Cut(pool[cut.train], torch.cat([pool[cut.val], rows[1]]), torch.cat([pool[cut.test], rows[2]]))
+        return split.cut_missing_parts(Cut(*rows), suggested, labels, groups)
 
     def _names(self, part: int) -> str:
         return ", ".join(self.paths[file].name for file in np.flatnonzero(self.of_file == part))

@@ -1,39 +1,22 @@
 """Finding array files: in a folder, by a glob, or from a list of names."""
 
-import codecs
-import glob
-import os
 import re
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from exptrain.data.paths import existing
+from exptrain.data.paths import Found, existing, find_files
 from exptrain.errors import ConfigError, suggest
+from exptrain.system.text import open_text
 
 _LONGEST_LIST = 1 << 30
 _MOST_COMPARED = 2000
 
 
-class Found(NamedTuple):
-    folder: Path
-    names: list[str]
-    """Relative to the folder."""
-
-
 def find(path: str, suffixes: tuple[str, ...], source: str | None = None, key: str = "data.path") -> Found:
     """The files that `path` names, with 2 before 10. `source` says where to get them if they are absent."""
-    given = Path(path).expanduser()
-    if given.is_file():
-        return Found(given.absolute().parent, [given.name])
-    if not given.exists() and glob.has_magic(path):
-        folder = next(parent for parent in given.parents if not glob.has_magic(str(parent)))
-        matches = glob.iglob(str(given.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-        names = [name for match in matches for name in _below(folder, match, suffixes, set())]
-    else:
-        folder = existing(path, key, source)
-        names = list(_below(folder, "", suffixes, set()))
+    folder, names = find_files(path, key, source)
+    if not Path(path).expanduser().is_file():
+        names = [name for name in names if name.lower().endswith(suffixes)]
     if not names:
         raise ConfigError(f"{key}={path} has no file that ends in {', '.join(suffixes)}. {source or ''}")
     return Found(folder.absolute(), sorted(set(names), key=_natural))
@@ -99,33 +82,8 @@ def _folded(name: str) -> str:
 def _text(file: Path) -> str:
     if not file.is_file() or file.stat().st_size > _LONGEST_LIST:
         raise ConfigError(f"data.list={file} must be a text file of at most 1 GB, with one name a line.")
-    content = file.read_bytes()
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
-
-
-def _below(folder: Path, name: str, suffixes: tuple[str, ...], seen: set[Path]) -> Iterator[str]:
-    """Hidden files, such as the `._` twins that macOS leaves, are no samples."""
-    path = folder / name
-    if not path.is_dir():
-        yield from [name] if name.lower().endswith(suffixes) else []
-    elif (real := path.resolve()) not in seen:
-        seen.add(real)
-        with os.scandir(path) as entries:
-            for entry in entries:
-                inner = f"{name}/{entry.name}" if name else entry.name
-                if entry.name.startswith("."):
-                    continue
-                if entry.is_dir():
-                    yield from _below(folder, inner, suffixes, seen)
-                elif inner.lower().endswith(suffixes):
-                    yield inner
+    with file.open("rb") as raw, open_text(raw, file, None, [], errors="replace") as text:
+        return text.read()
 
 
 def _natural(name: str) -> tuple[str, str]:
