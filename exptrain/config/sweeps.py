@@ -122,7 +122,7 @@ def _axis(composer: Composer, override: Override) -> Axis | None:
     if parsed.is_interval_sweep():
         log = "log" in sweep.tags
         if not sweep.start < sweep.end or (log and sweep.start <= 0):
-            raise ConfigError(f"{override}: the range must go from low to high{', and start above 0' * log}.")
+            raise ConfigError(f"{override}: the range must rise{', from above 0' * log}.")
         return Axis(override.key, low=sweep.start, high=sweep.end, log=log)
     if parsed.is_range_sweep() and (not sweep.step or abs((sweep.stop - sweep.start) / sweep.step) > MOST_RUNS):
         raise ConfigError(f"{override} has over {MOST_RUNS:,} values. To search it, write int(interval(LOW,HIGH)).")
