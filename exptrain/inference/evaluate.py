@@ -28,7 +28,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
         # If the run's own file has changed, splitting it again would put training samples into the test part.
         is_same_data = not any(key.startswith(("data.", "split.", "trainer.precision")) for key in run.overridden)
         if is_same_data and settings.trainer.check_data and (run.folder.path / "fingerprint.json").exists():
-            now = isolated(lambda: fingerprint(job, run.folder.path))
+            now = isolated(lambda: fingerprint(job.settings, job.data, job.readers, run.folder.path))
             # A reader that need not fit anything may leave the training part empty.
             now = {what: mark for what, mark in now.items() if "train samples" not in what}
             refuse_other_data(run.folder.read("fingerprint.json")["marks"], now)

@@ -55,7 +55,9 @@ class Supervisor:
             job.notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = tried(job)
         self._fingerprint = (
-            isolated(lambda: fingerprint(self._job, folder.path)) if config.settings.trainer.check_data else {}
+            isolated(lambda: fingerprint(job.settings, job.data, job.readers, folder.path))
+            if config.settings.trainer.check_data
+            else {}
         )
         if (folder.path / "fingerprint.json").exists():
             refuse_other_data(folder.read("fingerprint.json")["marks"], self._fingerprint)

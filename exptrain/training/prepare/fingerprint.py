@@ -20,9 +20,11 @@ import numpy as np
 import torch
 
 from exptrain.config.resolved import flatten
+from exptrain.config.settings import Settings
+from exptrain.data.base import Data
+from exptrain.data.loading.batches import BatchReader
 from exptrain.data.loading.generators import attributes
 from exptrain.errors import ConfigError
-from exptrain.training.job import Job
 
 Fingerprint = dict[str, Any]
 
@@ -33,19 +35,20 @@ _FEW_FILES, _BYTES_OF_FEW, _BYTES_OF_MANY = 16, 1 << 25, 1 << 16
 _ROUNDING = 2e-6
 
 
-def fingerprint(job: Job, run_folder: Path) -> Fingerprint:
+def fingerprint(settings: Settings, data: Data, readers: dict[str, BatchReader], run_folder: Path) -> Fingerprint:
     marks: Fingerprint = {}
-    for name, part in job.data.parts():
+    for name, part in data.parts():
         marks[f"the number or choice of {name} samples"] = _mark([part.rows])
         if not len(part):
             continue
-        rows = part.rows[: min(_FIRST_SAMPLES, job.batch_size_of(name))]
-        first, again = (_mark(attributes(job.readers[name].read(rows, epoch=-1))) for _ in range(2))
+        batch_size = (name != "train" and data.evaluation_batch_size) or settings.trainer.batch_size
+        rows = part.rows[: min(_FIRST_SAMPLES, batch_size)]
+        first, again = (_mark(attributes(readers[name].read(rows, epoch=-1))) for _ in range(2))
         if first == again:  # Else it draws from a generator that we cannot seed.
             marks[f"the first {name} samples"] = first
-        if name == "train" or part.dataset is not job.data.train.dataset:
+        if name == "train" or part.dataset is not data.train.dataset:
             marks[f"the values in the {name} data set"] = _mark(_row_arrays(part.dataset))
-    for key, value in flatten(job.settings.data, "data."):
+    for key, value in flatten(settings.data, "data."):
         if isinstance(value, str) and value and not key.endswith("_target_"):
             marks |= _file_marks(key, value, run_folder)
     return marks
