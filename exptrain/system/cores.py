@@ -125,6 +125,6 @@ def claim(count: int, team: int = 1) -> list[int]:
         if len(held) == count:
             _claims.extend(held.values())
             return list(held)
-    for lock in held.values():
-        lock.release()
+    for unused in held.values():
+        unused.release()
     return []
