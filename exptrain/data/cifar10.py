@@ -14,6 +14,8 @@ from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
 
 def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None, augment: Any = None) -> Data:
     from torchvision.datasets import CIFAR10
@@ -25,9 +27,6 @@ def read(split: Splitter, path: str | None = None, fitted: Fitted | None = None,
     except RuntimeError:
         raise ConfigError(f"data.path: {root} does not hold an undamaged {CIFAR10.base_folder} folder.") from None
     return labelled_images(_labelled(train), _labelled(test), train.classes, split, fitted, augment)
-
-
-REQUEST_FORMAT = "exptrain.export.formats.Images"
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:

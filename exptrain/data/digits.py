@@ -11,6 +11,8 @@ from exptrain.data.images.built_in import built_in_queries, labelled_images
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
+
 
 def read(split: Splitter, fitted: Fitted | None = None) -> Data:
     pixels, labels = _digits()
@@ -27,9 +29,6 @@ def _digits() -> tuple[np.ndarray, np.ndarray]:
     from sklearn.datasets import load_digits
 
     return load_digits(return_X_y=True)  # type: ignore[no-any-return]
-
-
-REQUEST_FORMAT = "exptrain.export.formats.Images"
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:

@@ -23,6 +23,7 @@ from exptrain.data.split import Cut, Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.memory import memory_limit
 
+REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
 Names = builtins.list[str]  # `data.list` takes the built-in's name.
 
 _SUFFIXES = (".pt", ".pth", ".npz", ".npy")
@@ -70,9 +71,6 @@ def read(
     return Data(*parts, encoded.task, encoded.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
 
 
-REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
-
-
 def read_queries(
     source: str,
     output: Path,
@@ -104,10 +102,7 @@ def read_queries(
 
 def _found(path: str, list_name: str | None, source: str | None, key: str) -> tuple[Found, Names]:
     found = find(path, _SUFFIXES, source, key)
-    if list_name is None:
-        return found, []
-    found, note = listed(found, list_name)
-    return found, [note]
+    return (found, []) if list_name is None else listed(found, list_name)
 
 
 def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.ndarray:

@@ -24,6 +24,7 @@ from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.memory import memory_limit
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
 Color = Literal["auto", "gray", "rgb"]
@@ -77,9 +78,6 @@ def read(
     train = Part(sets["train"].finished(moments, random_steps) if random_steps else plain["train"], cut.train)
     fit = {"channels": channels, "size": size, "mean": moments[0].tolist(), "deviation": moments[1].tolist()}
     return Data(train, val, test, task, classes, preprocessing=fit, notes=notes)
-
-
-REQUEST_FORMAT = "exptrain.export.formats.Images"
 
 
 def read_queries(

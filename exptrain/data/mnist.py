@@ -18,6 +18,7 @@ from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
+REQUEST_FORMAT = "exptrain.export.formats.Images"
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
@@ -40,9 +41,6 @@ def read(
     return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, augment)
 
 
-REQUEST_FORMAT = "exptrain.export.formats.Images"
-
-
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     return built_in_queries(source, output, fitted, collate, channels=1, side=28)
 
@@ -50,15 +48,10 @@ def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = T
 def _find(root: Path, name: str) -> list[Path] | None:
     """The four files, in `root` itself or where torchvision puts them."""
     for folder in (root, root / "raw", root / name / "raw"):
-        found = [_spelling_on_disk(folder, file) for file in _FILES]
-        if all(found):
-            return [file for file in found if file]
+        spellings = [[folder / one for one in (file, f"{file}.gz", file.replace("-idx", ".idx"))] for file in _FILES]
+        if all(found := [list(filter(Path.is_file, some)) for some in spellings]):
+            return [some[0] for some in found]
     return None
-
-
-def _spelling_on_disk(folder: Path, file: str) -> Path | None:
-    spellings = (file, f"{file}.gz", file.replace("-idx", ".idx"))
-    return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
 
 
 def _labelled(images_file: Path, labels_file: Path) -> Labelled:

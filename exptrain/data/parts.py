@@ -53,4 +53,4 @@ def find_parts(
 
 def require_task(task: str, wanted: str, reader: str) -> None:
     if task not in ("auto", wanted):
-        raise ConfigError(f"data={reader} serves task={wanted}, not task={task}.")
+        raise ConfigError(f"data={reader} works only with task={wanted}, not task={task}.")

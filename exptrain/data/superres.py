@@ -22,6 +22,7 @@ from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.files import write_atomically
 
+REQUEST_FORMAT = "exptrain.export.formats.ImageToImage"
 Length = Annotated[int, Field(ge=1, le=4096)]
 
 # ITU-R BT.601: luma from 16 to 235, for red, green and blue from 0 to 255.
@@ -129,9 +130,6 @@ def read(
         evaluation_batch_size=1,
         notes=notes,
     )
-
-
-REQUEST_FORMAT = "exptrain.export.formats.ImageToImage"
 
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:

@@ -15,22 +15,15 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_tables
-from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, listed, parse_as
-from exptrain.data.tabular.options import (
-    DateOrder,
-    Decimal,
-    FileOptions,
-    Header,
-    MostCategories,
-    Names,
-    Separator,
-    counted,
-)
+from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_present, parse_saved
+from exptrain.data.tabular.options import FileOptions, MostCategories, Names, counted, listed, takes_file_options
 from exptrain.data.tabular.part_files import PartFiles
 from exptrain.data.tabular.roles import Roles, read_groups, rows_with
-from exptrain.data.tabular.targets import TargetEncoder, choose_task, is_present
+from exptrain.data.tabular.targets import TargetEncoder, choose_task
 from exptrain.data.tabular.times import Times, read_times
 from exptrain.errors import ConfigError
+
+REQUEST_FORMAT = "exptrain.export.formats.Table"
 
 
 class TableRows(Batched):
@@ -46,6 +39,7 @@ class TableRows(Batched):
         return self.inputs.take(rows), self.targets.index_select(0, rows)
 
 
+@takes_file_options
 def read(
     split: Splitter,
     path: str,
@@ -55,52 +49,45 @@ def read(
     group: Names = None,
     categorical: Names = None,
     max_categories: MostCategories = 100,
-    missing: Names = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    date_order: DateOrder = None,
-    encoding: str | None = None,
-    header: Header = None,
-    sheet: str | None = None,
     source: str | None = None,
     *,
     task: str = "auto",
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
+    **file_options: Any,
 ) -> Data:
-    options = FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
     own, saved = PartFiles(find_tables(path, source=source)), fitted.preprocessing if fitted else {}
-    table = Table(own.paths, roles.named(), options, saved.get("decimal"))
+    table = Table(own.paths, roles.named(), FileOptions(**file_options), saved.get("decimal"))
     roles = _checked(roles.as_spelled_in(table), table)
     if fitted:
-        outcomes = [parse_as(table, entry) for entry in saved["targets"]]
+        to_predict = parse_saved(table, saved["targets"])
     else:
-        outcomes = list(roles.parse(table, roles.targets, "data.targets"))
-        task = choose_task(task, outcomes, whole_numbers_are_classes=True)
+        to_predict = list(roles.parse(table, roles.targets, "data.targets"))
+        task = choose_task(task, to_predict, whole_numbers_are_classes=True)
 
     clocks = [table.column(name, "data.time") for name in roles.time]
     times = read_times(clocks, saved.get("time")) if clocks else None
-    rows, found, notes = _usable_rows(table, roles, outcomes, times)
+    rows, found, notes = _usable_rows(table, roles, to_predict, times)
     groups = found if roles.group or (own.of_file == 0).sum() > 1 else None
-    has_classes = task != "regression" and len(outcomes) == 1
+    has_classes = task != "regression" and len(to_predict) == 1
     suggested = "chronological" if roles.time else "stratified" if has_classes else "random"
-    cut = own.cut(split, table.file_of_row[rows], suggested, outcomes[0].values[rows] if has_classes else None, groups)
+    cut = own.cut(
+        split, table.file_of_row[rows], suggested, to_predict[0].values[rows] if has_classes else None, groups
+    )
     if fitted:
-        encoder, columns = TargetEncoder(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
+        encoder, columns = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"])
     else:
         training = rows[cut.train.numpy()]
-        encoder, fitter = (
-            TargetEncoder.fit(task, outcomes, training),
-            InputFitter(training, max_categories, "the training mean"),
-        )
+        encoder = TargetEncoder.fit(task, to_predict, training)
+        fitter = InputFitter(training, max_categories, "the training mean")
         for parsed in roles.parse(table, roles.inputs or roles.others(table), "data.inputs"):
             (fitter.add if roles.inputs else fitter.offer)(parsed)
         columns, notes = fitter.parsed, [*notes, *fitter.notes(), encoder.note()]
         saved = {
             "inputs": fitter.entries,
             "targets": encoder.entries,
-            "decimal": decimal_mark([*outcomes, *columns]),
+            "decimal": decimal_mark([*to_predict, *columns]),
             "time": times.style() if times else None,
             "identifiers": fitter.identifiers,
             "about": [*roles.time, *roles.group],
@@ -108,7 +95,7 @@ def read(
         }
     encoded = Inputs(saved["inputs"], columns, rows, dtype)
     return Data(
-        *cut.of(TableRows(encoded, encoder.as_tensor(encoder.encode(outcomes, rows), dtype))),
+        *cut.of(TableRows(encoded, encoder.as_tensor(encoder.encode(to_predict, rows), dtype))),
         task=task,
         classes=encoder.classes,
         groups=groups,
@@ -119,31 +106,23 @@ def read(
     )
 
 
-REQUEST_FORMAT = "exptrain.export.formats.Table"
-
-
+@takes_file_options
 def read_queries(
     source: str,
     output: Path,
     fitted: Fitted,
     time: Names = None,
     group: Names = None,
-    missing: Names = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    date_order: DateOrder = None,
-    encoding: str | None = None,
-    header: Header = None,
-    sheet: str | None = None,
     *,
     collate: bool = True,
+    **file_options: Any,
 ) -> Queries:
     """One prediction for each row, in the rows' order. The targets need not be there."""
     check_output(output)
-    saved, options = fitted.preprocessing, FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
+    saved = fitted.preprocessing
     wanted = [entry["name"] for entry in saved["inputs"]]
-    table = Table(find_tables(source, "INPUT"), wanted, options, saved.get("decimal"))
-    columns = [parse_as(table, entry) for entry in saved["inputs"]]
+    table = Table(find_tables(source, "INPUT"), wanted, FileOptions(**file_options), saved.get("decimal"))
+    columns = parse_saved(table, saved["inputs"])
     encoded = Inputs(saved["inputs"], columns, np.arange(len(table)), torch.float64)
     encoder = TargetEncoder(fitted.task, saved["targets"])
 
@@ -175,11 +154,11 @@ def _checked(roles: Roles, table: Table) -> Roles:
 
 
 def _usable_rows(
-    table: Table, roles: Roles, outcomes: list[Parsed], times: Times | None
+    table: Table, roles: Roles, to_predict: list[Parsed], times: Times | None
 ) -> tuple[np.ndarray, Groups, list[str]]:
     """In order of time, if there is one."""
     names, of_row = read_groups(table, roles.group)
-    needs = {parsed.column.name: is_present(parsed) for parsed in outcomes}
+    needs = {parsed.column.name: is_present(parsed) for parsed in to_predict}
     if roles.group:
         needs[" or ".join(roles.group)] = of_row >= 0
     if times:

@@ -17,29 +17,30 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_tables
-from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_identifier, listed, parse_as
-from exptrain.data.tabular.options import (
-    DateOrder,
-    Decimal,
-    FileOptions,
-    Header,
-    MostCategories,
-    Names,
-    Separator,
-    counted,
+from exptrain.data.tabular.inputs import (
+    InputFitter,
+    Inputs,
+    Parsed,
+    decimal_mark,
+    is_identifier,
+    is_present,
+    parse_saved,
 )
+from exptrain.data.tabular.options import FileOptions, MostCategories, Names, counted, listed, takes_file_options
 from exptrain.data.tabular.part_files import part_named
 from exptrain.data.tabular.roles import Roles
 from exptrain.data.tabular.series import Series
-from exptrain.data.tabular.targets import TargetEncoder, choose_task, is_present
+from exptrain.data.tabular.targets import TargetEncoder, choose_task
 from exptrain.data.tabular.windows import Windows, find_windows, parts_of_rows, repeat_last_value, with_history
 from exptrain.errors import ConfigError
 
+REQUEST_FORMAT = "exptrain.export.formats.TimeSeries"
 Steps = Annotated[Count, Field(le=1_000_000)]
 _MOST_FORECASTS = 200_000_000
 _PART_NAMES = ("training", "validation", "test")
 
 
+@takes_file_options
 def read(
     split: Splitter,
     path: str,
@@ -53,24 +54,17 @@ def read(
     forecasts: Literal["all", "last"] = "all",
     categorical: Names = None,
     max_categories: MostCategories = 100,
-    missing: Names = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    date_order: DateOrder = None,
-    encoding: str | None = None,
-    header: Header = None,
-    sheet: str | None = None,
     source: str | None = None,
     *,
     task: str = "auto",
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
+    **file_options: Any,
 ) -> Data:
     """`forecasts` is for `read_queries`."""
-    options = FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
     roles = Roles.of(inputs, targets, time, group, categorical)
     saved = fitted.preprocessing if fitted else {}
-    table = Table(find_tables(path, source=source), roles.named(), options, saved.get("decimal"))
+    table = Table(find_tables(path, source=source), roles.named(), FileOptions(**file_options), saved.get("decimal"))
     roles = roles.as_spelled_in(table)
     series = Series(table, roles.time, roles.group, by_row=step == "row", saved=saved.get("time"))
     notes = table.notes + series.notes
@@ -78,12 +72,12 @@ def read(
         notes.append(f"Not held out, whatever the name says, since `split` cuts the series: {listed(named)}.")
     parts = parts_of_rows(series, split, window + horizon)
     if fitted:
-        outcomes = [parse_as(table, entry) for entry in saved["targets"]]
+        to_predict = parse_saved(table, saved["targets"])
     else:
-        outcomes, others = _columns(table, roles)
-        task = choose_task(task, outcomes, whole_numbers_are_classes=False)
+        to_predict, others = _columns(table, roles)
+        task = choose_task(task, to_predict, whole_numbers_are_classes=False)
 
-    has_targets = np.all([is_present(parsed) for parsed in outcomes], axis=0)[series.rows]
+    has_targets = np.all([is_present(parsed) for parsed in to_predict], axis=0)[series.rows]
     last, incomplete = find_windows(series, parts, has_targets, window, horizon)
     cut = [np.flatnonzero(parts[last + 1] == part) for part in range(3)]
     notes += _notes_on_windows(series, last, incomplete, window, horizon)
@@ -92,19 +86,17 @@ def read(
             raise _no_window(_PART_NAMES[part], int((parts == part).sum()), window + horizon, notes)
 
     if fitted:
-        encoder, columns = TargetEncoder(task, saved["targets"]), [parse_as(table, entry) for entry in saved["inputs"]]
+        encoder, columns = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"])
     else:
         training = series.rows[parts == 0]
-        encoder, fitter = (
-            TargetEncoder.fit(task, outcomes, training),
-            InputFitter(training, max_categories, "the last known value"),
-        )
-        _fit_inputs(fitter, roles, outcomes, others)
+        encoder = TargetEncoder.fit(task, to_predict, training)
+        fitter = InputFitter(training, max_categories, "the last known value")
+        _fit_inputs(fitter, roles, to_predict, others)
         columns, notes = fitter.parsed, [*notes, *fitter.notes(), encoder.note()]
         saved = {
             "inputs": fitter.entries,
             "targets": encoder.entries,
-            "decimal": decimal_mark([*outcomes, *others]),
+            "decimal": decimal_mark([*to_predict, *others]),
             "time": series.saved(),
             "steps": [window, horizon],
             "about": [*roles.time, *roles.group],
@@ -112,7 +104,7 @@ def read(
         }
     _check_steps(saved, window, horizon)
     encoded = Inputs(saved["inputs"], columns, series.rows, dtype, series.run_starts)
-    truth = encoder.encode(outcomes, series.rows)
+    truth = encoder.encode(to_predict, series.rows)
     windows = Windows(encoded, encoder.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
     train, val, test = (Part(windows, torch.from_numpy(rows)) for rows in cut)
     has_groups = roles.group or len(series.names) > 1
@@ -132,9 +124,7 @@ def read(
     )
 
 
-REQUEST_FORMAT = "exptrain.export.formats.TimeSeries"
-
-
+@takes_file_options
 def read_queries(
     source: str,
     output: Path,
@@ -145,23 +135,17 @@ def read_queries(
     horizon: Steps = 1,
     step: Literal["auto", "row"] = "auto",
     forecasts: Literal["all", "last"] = "all",
-    missing: Names = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    date_order: DateOrder = None,
-    encoding: str | None = None,
-    header: Header = None,
-    sheet: str | None = None,
     *,
     collate: bool = True,
+    **file_options: Any,
 ) -> Queries:
     """A forecast from every whole window, or from each series' last. Each step ahead is one row of the output."""
     check_output(output)
-    saved, options = fitted.preprocessing, FileOptions(missing, separator, decimal, date_order, encoding, header, sheet)
+    saved = fitted.preprocessing
     _check_steps(saved, window, horizon)
     time, group = time or [], group or []
     wanted = [*time, *group, *(entry["name"] for entry in saved["inputs"])]
-    table = Table(find_tables(source, "INPUT"), wanted, options, saved.get("decimal"))
+    table = Table(find_tables(source, "INPUT"), wanted, FileOptions(**file_options), saved.get("decimal"))
     series = Series(table, time, group, by_row=step == "row", saved=saved["time"])
     encoder, notes = TargetEncoder(fitted.task, saved["targets"]), table.notes + series.notes
     last = _origins(series, window, forecasts, notes)
@@ -170,7 +154,7 @@ def read_queries(
             f"{len(last):,} windows would give more than {_MOST_FORECASTS:,} values. "
             "Give fewer rows, or add data.forecasts=last for only the future."
         )
-    columns = [parse_as(table, entry) for entry in saved["inputs"]]
+    columns = parse_saved(table, saved["inputs"])
     encoded = Inputs(saved["inputs"], columns, series.rows, torch.float64, series.run_starts)
     ends, back = torch.from_numpy(last), torch.arange(1 - window, 1)
 
@@ -206,15 +190,15 @@ def _columns(table: Table, roles: Roles) -> tuple[list[Parsed], list[Parsed]]:
     others = list(roles.parse(table, roles.inputs or roles.others(table), "data.inputs"))
     if roles.targets:
         return list(roles.parse(table, roles.targets, "data.targets")), others
-    outcomes = [p for p in others if p.kind == "number" and is_present(p).any() and not is_identifier(p)]
-    if not outcomes:
+    to_predict = [p for p in others if p.kind == "number" and is_present(p).any() and not is_identifier(p)]
+    if not to_predict:
         raise ConfigError(f"Set data.targets to what is to be forecast. The columns are {listed(table.names)}.")
-    taken = {parsed.column.name for parsed in outcomes}
-    return outcomes, others if roles.inputs else [parsed for parsed in others if parsed.column.name not in taken]
+    taken = {parsed.column.name for parsed in to_predict}
+    return to_predict, others if roles.inputs else [parsed for parsed in others if parsed.column.name not in taken]
 
 
-def _fit_inputs(fitter: InputFitter, roles: Roles, outcomes: list[Parsed], others: list[Parsed]) -> None:
-    for parsed in others if roles.inputs else outcomes:
+def _fit_inputs(fitter: InputFitter, roles: Roles, to_predict: list[Parsed], others: list[Parsed]) -> None:
+    for parsed in others if roles.inputs else to_predict:
         fitter.add(parsed)
     for parsed in [] if roles.inputs else others:
         if parsed.kind == "date":

@@ -1,4 +1,4 @@
-"""The ranges of the built-in models' arguments."""
+"""Types for the built-in models' arguments. A config's values are checked against their ranges."""
 
 from typing import Annotated
 

@@ -22,19 +22,23 @@ def find(path: str, suffixes: tuple[str, ...], source: str | None = None, key: s
     return Found(folder.absolute(), sorted(set(names), key=_natural))
 
 
-def listed(found: Found, list_name: str) -> tuple[Found, str]:
+def listed(found: Found, list_name: str) -> tuple[Found, list[str]]:
     """The files that the list names, in its order, and a note that says so."""
     beside = found.folder / list_name
     file = beside if beside.exists() and not Path(list_name).exists() else existing(list_name, "data.list")
     known, lines = _Spellings(found), dict[str, int]()
-    for number, line in enumerate(_text(file).splitlines(), 1):
+    if not file.is_file() or file.stat().st_size > _LONGEST_LIST:
+        raise ConfigError(f"data.list={file} must be a text file of at most 1 GB, with one name a line.")
+    with file.open("rb") as raw, open_text(raw, file, None, [], errors="replace") as opened:
+        text = opened.read()
+    for number, line in enumerate(text.splitlines(), 1):
         if (name := line.strip()) and (known.has(name) or not name.startswith("#")) and name.strip(",;"):
             where = f"data.list: {file}, line {number}"
             if (earlier := lines.setdefault(known.file(name, where), number)) != number:
                 raise ConfigError(f"{where}: {name} is also on line {earlier}. List each sample once.")
     if not lines:
         raise ConfigError(f"data.list: {file} has no names. Write one a line.")
-    return Found(found.folder, list(lines)), f"{file} names {len(lines):,} of the {len(found.names):,} sample files."
+    return Found(found.folder, list(lines)), [f"{file} names {len(lines):,} of the {len(found.names):,} sample files."]
 
 
 class _Spellings:
@@ -77,13 +81,6 @@ class _Spellings:
 def _folded(name: str) -> str:
     """macOS stores an accent apart from its letter, and editors do not."""
     return unicodedata.normalize("NFKC", name).casefold()
-
-
-def _text(file: Path) -> str:
-    if not file.is_file() or file.stat().st_size > _LONGEST_LIST:
-        raise ConfigError(f"data.list={file} must be a text file of at most 1 GB, with one name a line.")
-    with file.open("rb") as raw, open_text(raw, file, None, [], errors="replace") as text:
-        return text.read()
 
 
 def _natural(name: str) -> tuple[str, str]:

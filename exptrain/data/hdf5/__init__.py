@@ -23,6 +23,7 @@ from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
+REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
 Shape = Annotated[
     list[Annotated[int, Field(ge=-1)]], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
 ]
@@ -101,9 +102,6 @@ def read(
         preprocessing=predictions.input_record(shape, first.dtype.kind == "f", is_fixed=model_needs_sizes),
         notes=notes + _notes_on_blocks(datasets["train"].blocks),
     )
-
-
-REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
 
 
 def read_queries(

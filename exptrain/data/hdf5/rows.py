@@ -154,9 +154,9 @@ class Blocks:
         rows = rows[torch.randperm(len(rows), generator=generator)]
         present, block = torch.from_numpy(self.of(rows.numpy())).unique(return_inverse=True)
         # The bufferfuls are equal in size, or the last one might hold a single block, and so a single class.
-        fillings = -(-len(present) // self.capacity)
-        filling = torch.randperm(len(present), generator=generator) % max(fillings, 1)
-        return rows[filling[block].argsort(stable=True)]
+        bufferfuls = -(-len(present) // self.capacity)
+        bufferful = torch.randperm(len(present), generator=generator) % max(bufferfuls, 1)
+        return rows[bufferful[block].argsort(stable=True)]
 
 
 class Buffer:

@@ -51,7 +51,7 @@ def _augmented(labelled: Labelled, augment: Any, moments: tuple[Tensor, Tensor])
 def built_in_queries(
     source: str, output: Path, fitted: Fitted, collate: bool, *, channels: int, side: int, white: int = 255
 ) -> Queries:
-    """For a data set of square images whose values run from 0 to `white`."""
+    """`read_queries` for a data set of square images whose values run from 0 to `white`."""
 
     def pixels(file: Path) -> Tensor:
         return (as_tensor(load(file, channels, (side, side))) * (white / 255)).round().byte()

@@ -36,7 +36,7 @@ def generators_of(dataset: Any) -> dict[str, RandomGenerator]:
 
 
 def _users_modules() -> list[str]:
-    """Each module is looked at once: there are thousands, and in a forked process a look copies their pages."""
+    """Each module is checked only once: there are thousands, and touching them in a fork copies their memory."""
     for name in sys.modules.keys() - _is_users.keys():
         module = sys.modules[name]
         _is_users[name] = type(module) is ModuleType and (

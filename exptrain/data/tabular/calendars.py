@@ -1,4 +1,4 @@
-"""What dates such as 01/02/03 leave open: the order of their numbers, and the century."""
+"""Resolving ambiguous dates such as 01/02/03: the order of day, month and year, and the century."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def settle_order(
     is_date: np.ndarray,
     usual: str | None,
 ) -> str | None:
-    """Fills in `days` and `is_date` for cells like 01/02/2020, file by file, and returns the order if it is one."""
+    """Fills in `days` and `is_date` for cells like 01/02/2020, file by file, and returns the order that they share."""
     rows = np.flatnonzero((fields["first"] >= 0)[column.codes])
     files = np.split(rows, np.flatnonzero(np.diff(column.table.file_of_row[rows])) + 1)
     candidates = [_likeliest(readings, column.codes[rows], usual) for rows in files]

@@ -12,14 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.files import read_sheet
-from exptrain.data.tabular.options import FileOptions, name_key, tidy
+from exptrain.data.tabular.options import FileOptions, listed, name_key, tidy
 from exptrain.data.tabular.sheet import NO_TEXT, Sheet
 from exptrain.errors import ConfigError, suggest
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
 _FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _MOST_FILE_NOTES = 8
-_MOST_FILE_NAMES = 20
 
 
 class Column:
@@ -86,7 +85,7 @@ class Table:
     def __init__(
         self, paths: Sequence[Path], wanted: Collection[str], options: FileOptions, usual_mark: str | None = None
     ) -> None:
-        """`wanted` are names that help to find the header. `usual_mark` is the training data's decimal mark."""
+        """`wanted` holds column names, which help to find the header. `usual_mark` is the decimal mark in training."""
         self.paths, self.options, self.usual_mark = paths, options, usual_mark
         self.sheets = [read_sheet(path, wanted, options) for path in paths]
         self._places = [_name_columns(sheet) for sheet in self.sheets]
@@ -96,8 +95,7 @@ class Table:
         more = len(notes) - _MOST_FILE_NOTES
         self.notes = notes[:_MOST_FILE_NOTES] + [f"{more:,} more such notes on the files are not shown."] * (more > 0)
         if len(paths) > 1:
-            names = ", ".join(path.name for path in paths[:_MOST_FILE_NAMES]) + ", …" * (len(paths) > _MOST_FILE_NAMES)
-            self.notes.append(f"The rows come from {len(paths):,} files: {names}.")
+            self.notes.append(f"The rows come from {len(paths):,} files: {listed([p.name for p in paths], 20)}.")
 
     def __len__(self) -> int:
         return len(self.row_numbers)

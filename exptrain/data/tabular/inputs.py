@@ -1,7 +1,7 @@
-"""From columns to a model's inputs. What is fitted is plain JSON, one entry for each column."""
+"""From columns to a model's inputs. What is fitted is saved as JSON: one `Entry` for each column."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from exptrain.data.tabular.cells import Column, Table, Texts
 from exptrain.data.tabular.numbers import read_numbers
-from exptrain.data.tabular.options import counted
+from exptrain.data.tabular.options import counted, listed
 from exptrain.data.tabular.times import DAY, DateStyle, holds_dates, holds_times_of_day, read_times
 from exptrain.errors import ConfigError
 
@@ -20,12 +20,11 @@ Entry = dict[str, Any]
 _CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
 _ID_NAME = re.compile(r"(?i:id|idx|index|no\.?|nr\.?|row|#|unnamed:? \d+|__index_level_\d+__|.*[ _.]id)|.*[a-z]I[dD]")
 _FEW_NAMES = 20
-_SHOWN_COLUMNS = 40
 
 
 @dataclass(frozen=True)
 class Parsed:
-    """A column in its kind: `number`, `date` (as days) or `category`."""
+    """A column that has been read as one `kind`: `number`, `date` (as days) or `category`."""
 
     column: Column
     kind: str
@@ -40,7 +39,7 @@ def parse(column: Column, kind: str | None = None, date_style: DateStyle | None 
     """Without `kind`, the content decides."""
     if kind in (None, "number"):
         numbers = read_numbers(column)
-        is_numeric = kind == "number" or numbers.are_the_rule()
+        is_numeric = kind == "number" or numbers.is_numeric()
         if is_numeric and (kind or not holds_dates(column, numbers.values)):
             return Parsed(column, "number", numbers.checked(), unit=numbers.unit, marks=numbers.marks)
         if is_numeric or holds_dates(column, None) or holds_times_of_day(column):
@@ -54,7 +53,12 @@ def parse(column: Column, kind: str | None = None, date_style: DateStyle | None 
     return Parsed(column, "category", texts.codes, texts)
 
 
-def parse_as(table: Table, entry: Entry) -> Parsed:
+def parse_saved(table: Table, entries: Iterable[Entry]) -> list[Parsed]:
+    """The columns of a trained model, each read as it was in training."""
+    return [_parse_as(table, entry) for entry in entries]
+
+
+def _parse_as(table: Table, entry: Entry) -> Parsed:
     parsed = parse(table.column(entry["name"], "The model needs it"), entry["kind"], entry)
     if parsed.unit and entry.get("unit") and parsed.unit != entry["unit"]:
         row = int(np.isnan(parsed.values).argmin())
@@ -63,6 +67,10 @@ def parse_as(table: Table, entry: Entry) -> Parsed:
         row = int(np.isnan(parsed.values).argmin())
         raise parsed.column.error(row, "is in %, but the model was trained on plain numbers. Write it as they were.")
     return parsed
+
+
+def is_present(parsed: Parsed) -> np.ndarray:
+    return parsed.values >= 0 if parsed.texts else ~np.isnan(parsed.values)
 
 
 def decimal_mark(columns: Iterable[Parsed]) -> str | None:
@@ -91,7 +99,7 @@ def moments(parsed: Parsed, rows: np.ndarray) -> dict[str, float]:
         mean, deviation = float(values.mean()), float(values.std())
     if not np.isfinite(deviation):
         row = int(np.nanargmax(np.abs(parsed.values)))
-        raise parsed.column.error(row, "is too large to compute with. Mend it, or add it to data.missing.")
+        raise parsed.column.error(row, "is too large to compute with. Correct it, or add it to data.missing.")
     return {"mean": mean, "deviation": deviation if values.min() < values.max() else 1.0}
 
 
@@ -108,8 +116,7 @@ class InputFitter:
     def offer(self, parsed: Parsed) -> None:
         """Adds a column that the user did not name, if a model can learn from it."""
         values = parsed.values[self.training]
-        is_missing = values < 0 if parsed.texts else np.isnan(values)
-        if is_missing.all():
+        if not is_present(parsed)[self.training].any():
             self.tell("Left out, as empty in the training part", parsed.column.name)
         elif is_identifier(parsed):
             self.identifiers.append(parsed.column.name)
@@ -164,11 +171,6 @@ class InputFitter:
         return {"categories": [texts.keys[code] for code in kept], "flagged": bool((codes < 0).any())}
 
 
-def listed(names: Collection[str]) -> str:
-    more = len(names) - _SHOWN_COLUMNS
-    return ", ".join(names) if more <= 0 else f"{', '.join(list(names)[:_SHOWN_COLUMNS])} and {more:,} more"
-
-
 class Inputs:
     """Standardised numbers, then one-hot inputs. The latter are held as indices, and expanded for each batch."""
 
@@ -182,7 +184,7 @@ class Inputs:
         dtype: torch.dtype,
         run_starts: np.ndarray | None = None,
     ) -> None:
-        """With `run_starts`, the first row of each row's stretch of time, a missing number repeats the last one."""
+        """Given `run_starts` (see `Series`), a missing number repeats the last known one."""
         pairs = list(zip(entries, columns, strict=True))
         numeric = [(entry, parsed) for entry, parsed in pairs if not parsed.texts]
         self.place_of = {entry["name"]: place for place, (entry, _) in enumerate(numeric)}

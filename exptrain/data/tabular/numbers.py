@@ -33,7 +33,7 @@ class Numbers:
     marks: frozenset[str] = frozenset()
     """The decimal marks that it was read with, where that mattered."""
 
-    def are_the_rule(self) -> bool:
+    def is_numeric(self) -> bool:
         """Whether this is a column of numbers, in which any word is a mistake."""
         is_number, codes = ~np.isnan(self.values), self.column.codes
         numbers, words = int(is_number.sum()), int(self.bad.sum())
@@ -49,7 +49,7 @@ class Numbers:
             more = int(self.bad.sum()) - 1
             raise self.column.error(
                 int(self.bad.argmax()),
-                f"is not a number{f', like {more:,} more in this column' if more else ''}. Mend it, or add it to "
+                f"is not a number{f', like {more:,} more in this column' if more else ''}. Correct it, or add it to "
                 "data.missing. If the column holds categories, add its name to data.categorical.",
             )
         return self.values

@@ -1,8 +1,10 @@
-"""The keys that say how files are read, and the ranges of those that name columns."""
+"""The config keys that both table readers take, and how column names are compared and shown."""
 
+import inspect
 import unicodedata
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -13,24 +15,30 @@ def as_list(value: Any) -> Any:
 
 
 Names = Annotated[list[str] | None, BeforeValidator(as_list)]
-Separator = Annotated[str, Field(pattern=r'^([^"\r\n]|tab|space|\\t)$')] | None
-Decimal = Literal["point", "comma"] | None
-DateOrder = Literal["dmy", "mdy", "ymd"] | None
-Header = Annotated[int, Field(ge=0, le=10_000)] | None
+Reader = TypeVar("Reader", bound=Callable[..., Any])
 MostCategories = Annotated[int, Field(ge=1, le=10_000)]
 
 
 @dataclass(frozen=True)
 class FileOptions:
-    """None leaves a choice to the file's content."""
+    """How the files are read. What is None is found from each file's content."""
 
-    missing: list[str] | None = field(default_factory=list)
-    separator: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
+    missing: Names = None
+    separator: Annotated[str, Field(pattern=r'^([^"\r\n]|tab|space|\\t)$')] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
     encoding: str | None = None
-    header: int | None = None
+    header: Annotated[int, Field(ge=0, le=10_000)] | None = None
     sheet: str | None = None
+
+
+def takes_file_options(reader: Reader) -> Reader:
+    """Spells out `**file_options` as the fields of `FileOptions`, since config keys are checked against a signature."""
+    own = [one for one in inspect.signature(reader).parameters.values() if one.kind is not one.VAR_KEYWORD]
+    shared = [one.replace(kind=one.KEYWORD_ONLY) for one in inspect.signature(FileOptions).parameters.values()]
+    reader.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    reader.__annotations__ |= FileOptions.__annotations__
+    return reader
 
 
 def tidy(text: str) -> str:
@@ -40,6 +48,10 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     return tidy(name).casefold()
+
+
+def listed(names: Collection[str], most: int = 40) -> str:
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def counted(count: int, noun: str) -> str:

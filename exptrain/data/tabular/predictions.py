@@ -10,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exptrain.data import parts
 from exptrain.data.prediction_table import write_table
 from exptrain.data.tabular.cells import Table
 from exptrain.errors import ConfigError
 
-PARTS = ("train", "val", "test", "")
+PARTS = (*parts.PARTS, "")
 UNUSED = PARTS.index("")
 _VALUES_A_BATCH = 1 << 20
 
 
 def remember_parts(table: Table, rows_of_parts: Iterable[np.ndarray]) -> dict[str, str]:
     """Each row's part, packed, so that predictions on the same files can say which rows were held out."""
-    parts = np.full(len(table), UNUSED, np.uint8)
+    of_row = np.full(len(table), UNUSED, np.uint8)
     for part, rows in enumerate(rows_of_parts):
-        parts[rows] = part
-    return {"files": table.fingerprint(), "rows": base64.b64encode(zlib.compress(parts.tobytes(), 3)).decode()}
+        of_row[rows] = part
+    return {"files": table.fingerprint(), "rows": base64.b64encode(zlib.compress(of_row.tobytes(), 3)).decode()}
 
 
 def recall_parts(table: Table, saved: dict[str, str]) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""Which column plays which part, and the rows' groups."""
+"""Which columns are inputs, targets, times and groups."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Roles:
         return Roles(**spelled)
 
     def others(self, table: Table) -> list[str]:
-        """By name, so that the order of a file's columns does not change the result."""
+        """The columns without a role, sorted so that their order in a file does not change the result."""
         taken = {*self.targets, *self.time, *self.group}
         return sorted((name for name in table.names if name not in taken), key=name_key)
 

@@ -70,7 +70,7 @@ class Step:
 
 
 class Series:
-    """All arrays are in sorted order; `rows` leads back to the table's own."""
+    """All arrays are sorted by series and time. `rows` holds each one's row in the table."""
 
     def __init__(
         self, table: Table, time: list[str], group: list[str], *, by_row: bool, saved: dict[str, Any] | None = None
@@ -94,7 +94,7 @@ class Series:
             raise ConfigError(f"{table.place(0)}: the times are dates in only one of this file and the training data.")
         follows = same_series if by_row else same_series & (abs(self.step.between(self.times) - 1) <= _JITTER)
         self.run_starts = np.maximum.accumulate(np.where(np.r_[False, follows], 0, np.arange(len(self.rows))))
-        """The first row of each row's stretch."""
+        """For each row, the first row of the stretch without gaps that it lies in."""
         self._describe(table, same_series & ~follows, has_time=bool(time), by_row=by_row)
 
     def __len__(self) -> int:

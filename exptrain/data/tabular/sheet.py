@@ -41,7 +41,7 @@ class Sheet:
     """None in a workbook or a Parquet file."""
     notes: list[str] = field(default_factory=list)
     marks: set[str] | None = None
-    """The decimal marks that its cells prove, once a column has left that open."""
+    """The decimal marks that its cells clearly use. They are found only if a column is ambiguous."""
 
 
 def filled(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:

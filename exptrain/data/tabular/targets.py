@@ -11,7 +11,8 @@ from exptrain.data.base import Scale
 from exptrain.data.labels import FEW_CLASSES, guess_task
 from exptrain.data.prediction_table import prediction_columns
 from exptrain.data.tabular.cells import value_key
-from exptrain.data.tabular.inputs import Entry, Parsed, listed, moments
+from exptrain.data.tabular.inputs import Entry, Parsed, is_present, moments
+from exptrain.data.tabular.options import listed
 from exptrain.errors import ConfigError
 
 _MOST_CLASSES = 10_000
@@ -82,17 +83,13 @@ class TargetEncoder:
                 columns[entry["name"]] = values.astype(np.float64) * entry["deviation"] + entry["mean"]
             else:
                 label, probability = prediction_columns(values, self.task, entry["classes"], entry["name"]).values()
-                columns[entry["name"]] = label
-                columns[f"p({entry['classes'][1] if self.classes else entry['name']})"] = probability
+                shown = entry["classes"][1] if self.classes else entry["name"]
+                columns |= {entry["name"]: label, f"p({shown})": probability}
         return columns
 
     @property
     def outputs(self) -> int:
         return len(self.classes or []) if self.task == "classification" else len(self.entries)
-
-
-def is_present(parsed: Parsed) -> np.ndarray:
-    return parsed.values >= 0 if parsed.texts else ~np.isnan(parsed.values)
 
 
 def choose_task(asked: str, columns: Sequence[Parsed], *, whole_numbers_are_classes: bool) -> str:

@@ -17,7 +17,7 @@ from exptrain.data.tabular.sheet import NO_NUMBER
 from exptrain.errors import ConfigError
 
 DateStyle = Mapping[str, Any]
-"""The training data's `date_order` and `first_year`, which settle what a later file leaves open."""
+"""The training data's `date_order` and `first_year`, which resolve ambiguous dates in later files."""
 
 SECOND = 1_000_000
 DAY = 86_400 * SECOND
@@ -62,7 +62,7 @@ class Times:
     offset: np.ndarray | None = None
     """From UTC, where the file states it."""
     order: str | None = None
-    """That of day, month and year, where the file had to prove it."""
+    """The order of day, month and year, if it had to be inferred from the file."""
 
     @property
     def instants(self) -> np.ndarray:
@@ -150,9 +150,9 @@ def are_packed(column: Column) -> bool:
 def _one_column(column: Column, usual: DateStyle) -> Times:
     if not holds_dates(column, None) and not are_packed(column):
         numbers = read_numbers(column)
-        if not numbers.are_the_rule():
+        if not numbers.is_numeric():
             return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual)
-        _refuse(column, numbers.bad, "is not a number, as the other times are. Mend it, or add it to data.missing.")
+        _refuse(column, numbers.bad, "is not a number, as the other times are. Correct it, or add it to data.missing.")
         known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
         if holds_dates(column, numbers.values):
             return Times(np.round((values - _SPREADSHEET_1970) * 86_400).astype(np.int64) * SECOND, known)
@@ -240,7 +240,7 @@ def _clock(column: Column, unit: str) -> Times:
     known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
     seconds, most = _CLOCK_UNITS[unit]
     is_whole = (values % 1 == 0).all()
-    if numbers.are_the_rule() and not numbers.unit and (is_whole or unit == "second" or values.max() < 1):
+    if numbers.is_numeric() and not numbers.unit and (is_whole or unit == "second" or values.max() < 1):
         if unit == "hour" and is_whole and np.median(values) >= 100:  # 1830 for 18:30.
             values = np.where(values % 100 < 60, values // 100 + values % 100 / 60, -1)
         elif unit == "hour" and not is_whole:  # A spreadsheet's fraction of a day.

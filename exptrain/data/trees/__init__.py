@@ -21,6 +21,7 @@ from exptrain.data.split import Splitter
 from exptrain.data.trees.brackets import HEIGHT, LABEL, NONE, WORD, Forest, read_forest
 from exptrain.errors import ConfigError
 
+REQUEST_FORMAT = "exptrain.export.formats.Trees"
 UNLABELLED = -100
 _UNKNOWN_WORD = 0
 _PADDING = torch.tensor([[0, 0, 0, NONE, UNLABELLED]], dtype=torch.int32)
@@ -98,9 +99,6 @@ def read(
         preprocessing=words,
         notes=notes,
     )
-
-
-REQUEST_FORMAT = "exptrain.export.formats.Trees"
 
 
 def read_queries(
