@@ -114,7 +114,6 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
     if name == "mlp":
         stock = *words, *own(model, "Stock", samples), "strategy=ddp_cpu", "data.cache=true"
         ours["exptrain ddp_cpu, stock with data.cache"] = exptrain(*stock)
-        ours["exptrain ddp_cpu, as a class"] = exptrain(*usual, *own_model("Perceptron"), "strategy=ddp_cpu")
         beyond["Lightning DDP with MLflow, preloaded"] = peer("lightning", name, 300)
     slow_steps = min(steps, 100)
     theirs = {

@@ -25,17 +25,6 @@ def mlp() -> nn.Module:
     )
 
 
-class Perceptron(nn.Module):
-    """`mlp` with a `forward` of its own, which exptrain must leave to autograd."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first, self.second, self.last = nn.Linear(784, 256), nn.Linear(256, 128), nn.Linear(128, 10)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.last(self.second(self.first(images.flatten(1)).relu()).relu())
-
-
 def cnn() -> nn.Module:
     def block(depth: int, filters: int) -> list[nn.Module]:
         return [nn.Conv2d(depth, filters, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]

@@ -38,6 +38,7 @@ trainer:
   unfreeze: null
   device: cpu
   precision: fp32
+  speedups: true
   channels_last: true
   compile: false
   clip_grad_norm: null

@@ -3,7 +3,7 @@
 import itertools
 
 from exptrain.strategies.base import Strategy
-from exptrain.training.checkpoint import Checkpointer
+from exptrain.training.checkpoint import Checkpointer, Saved
 from exptrain.training.evaluation import evaluate
 from exptrain.training.metrics_log import MetricsLog
 from exptrain.training.progress import Progress
@@ -12,10 +12,17 @@ from exptrain.training.worker import Worker
 _STOP, _SAVE = 1, 2
 
 
-def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: Checkpointer) -> bool:
-    """Trains, validates, and tests the best model. Returns False if a signal stopped it first."""
-    model, world = worker.job.model, worker.world
-    log = MetricsLog(worker, strategy, progress)
+def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | None) -> bool:
+    """Trains, from the checkpoint `saved` if there is one, and tests the best model. False if a signal stopped it."""
+    model, world, schedule = worker.job.model, worker.world, strategy.optimization.schedule
+    progress = Progress(worker.job.settings.trainer, worker.job.traits.mode, strategy.steps_per_epoch)
+    if saved:
+        progress.step, progress.validations = saved["step"], list(saved["validations"])
+        schedule.replay(progress.step, progress.monitored)
+    log = MetricsLog(worker, progress, lambda: schedule.rates() | strategy.metrics())
+    checkpoints = Checkpointer(worker, progress, {"strategy": strategy, "meters": log}, constants)
+    if saved:
+        checkpoints.restore(saved)
     model.train()
 
     # The first pass trains nothing: a run that was stopped during a validation still owes it.
@@ -32,7 +39,7 @@ def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: C
                 progress.add_validation(metrics)
                 log.metrics(metrics, "val/")
                 if metrics:
-                    strategy.optimization.schedule.observe(progress.monitored[-1])
+                    schedule.observe(progress.monitored[-1])
                 if progress.since_best == 0:
                     checkpoints.keep_as_best()
 
@@ -41,7 +48,7 @@ def train(worker: Worker, strategy: Strategy, progress: Progress, checkpoints: C
         if votes or progress.is_over:
             checkpoints.save()
         if votes or progress.is_over or validated:
-            log.standing()
+            log.summary()
         if votes & _STOP:
             return False
         if progress.is_over:

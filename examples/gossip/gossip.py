@@ -14,7 +14,7 @@ from exptrain.world.memory import shared_zeros
 
 
 class Gossip(Strategy):
-    crosses_hosts = False  # The board is in one host's memory.
+    crosses_hosts = False  # The copies are in one host's memory.
 
     def __init__(self, job: Job, local_steps: int) -> None:
         super().__init__(job)
@@ -23,7 +23,7 @@ class Gossip(Strategy):
 
     def share(self, world: World) -> None:
         size = sum(tensor.numel() for tensor in self.tensors)
-        self.board = shared_zeros(world.size, size, dtype=self.tensors[0].dtype)
+        self.copies = shared_zeros(world.size, size, dtype=self.tensors[0].dtype)
 
     def rounds(self, step: int) -> Iterator[int]:
         worker, world = self.worker, self.worker.world
@@ -33,9 +33,7 @@ class Gossip(Strategy):
                 mine = range(start + world.rank, min(start + stretch, self.steps_per_epoch), world.size)
                 batches = worker.training_batches(epoch, [self.job.batch_rows(order, index) for index in mine])
                 for index, batch in zip(mine, batches, strict=True):
-                    self.optimization.schedule.advance_to(step + index)
-                    weight = worker.learner.backward(batch, whole=len(batch.rows), step=step + index)
-                    self.optimization.step(worker.learner.correction(weight, len(batch.rows)))
+                    self.take_step([batch], whole=len(batch.rows), step=step + index)
                 self.average(self.our_pair(step + start))
             # The loop validates and saves one model, so all must agree before they yield.
             self.average(list(range(world.size)))
@@ -50,9 +48,9 @@ class Gossip(Strategy):
     @torch.no_grad()
     def average(self, ranks: list[int]) -> None:
         world = self.worker.world
-        self.board[world.rank] = parameters_to_vector(tensor.contiguous() for tensor in self.tensors)
+        self.copies[world.rank] = parameters_to_vector(tensor.contiguous() for tensor in self.tensors)
         world.barrier()
-        means = self.board[ranks].mean(0).split([tensor.numel() for tensor in self.tensors])
+        means = self.copies[ranks].mean(0).split([tensor.numel() for tensor in self.tensors])
         for tensor, mean in zip(self.tensors, means, strict=True):
             tensor.copy_(mean.view(tensor.shape))
         world.barrier()

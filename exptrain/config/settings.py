@@ -63,6 +63,7 @@ class Trainer(Section):
     memory_gb: Positive | None
     check_data: bool
     compile: bool | str = False
+    speedups: bool = True
     accumulate: Count = 1
     weights: str | None = None
     skip_weights: Patterns = []

@@ -9,7 +9,6 @@ from exptrain.inference.saved_run import SavedRun
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import isolated
 from exptrain.training.evaluation import evaluate
-from exptrain.training.feed import Feed
 from exptrain.training.job import build_job
 from exptrain.training.prepare.fingerprint import fingerprint, refuse_other_data
 from exptrain.training.worker import Worker
@@ -34,7 +33,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
             refuse_other_data(run.folder.read("fingerprint.json")["marks"], now)
         world = World()
         with targets.blamed_on("Evaluating"):
-            metrics = evaluate(Worker.of(job, world, Feed(job, world), StopFlag(), print), "test")
+            metrics = evaluate(Worker.of(job, world, job.feed(world), StopFlag(), print), "test")
     return metrics or {}, [*job.notes, f"Evaluated on {len(job.data.test):,} samples."]
 
 

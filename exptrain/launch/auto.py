@@ -1,4 +1,4 @@
-"""`strategy=auto` and `trainer.precision=auto`: the only choices that are made by the clock."""
+"""`strategy=auto` and `trainer.precision=auto`: the only choices that are made by timing."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerLayout:
     workers: int
     threads: int
     loaders: int
@@ -41,12 +41,12 @@ class Layout:
         return job.with_settings(settings.changed("loader", workers=self.loaders))
 
 
-def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any]]]:
+def fastest_layout(job: Job, stop: StopFlag) -> tuple[WorkerLayout, list[dict[str, Any]]]:
     """Also returns what was measured, fastest first. One thing is varied at a time, from the best so far."""
-    began, timings = time.monotonic(), dict[Layout, Timing]()
-    history = defaultdict[Layout, list[Timing]](list)
+    began, timings = time.monotonic(), dict[WorkerLayout, Timing]()
+    history = defaultdict[WorkerLayout, list[Timing]](list)
 
-    def time_them(layouts: list[Layout]) -> Layout:
+    def time_them(layouts: list[WorkerLayout]) -> WorkerLayout:
         for layout in layouts:
             # A model that hangs would otherwise take trainer.timeout in each layout.
             if not timings or not (stop.signal or time.monotonic() - began > job.settings.trainer.timeout):
@@ -71,15 +71,15 @@ def fastest_layout(job: Job, stop: StopFlag) -> tuple[Layout, list[dict[str, Any
     return best, [dataclasses.asdict(one) | {"samples_per_s": round(timings[one].samples_per_s)} for one in ranked]
 
 
-def candidates(job: Job, cores: int, loaders: int) -> list[Layout]:
+def candidates(job: Job, cores: int, loaders: int) -> list[WorkerLayout]:
     """From a worker for each core down to one, halving, with the threads that the rest of the cores allow."""
     threads = job.settings.strategy.threads
     most = Synchronous(job).processes(max(cores // ((threads or 1) + loaders), 1), asked=False)
     counts = [most >> halvings for halvings in range(most.bit_length())]
-    return [Layout(n, threads or max(cores // n - loaders, 1), loaders, job.traits.channels_last) for n in counts]
+    return [WorkerLayout(n, threads or max(cores // n - loaders, 1), loaders, job.traits.channels_last) for n in counts]
 
 
-def what_depends_on_layout(job: Job, chosen: Layout) -> str | None:
+def what_depends_on_layout(job: Job, chosen: WorkerLayout) -> str | None:
     """A note, if the choice changes more than rounding."""
     task, shares_batches = job.settings.task, job.settings.loader.collate
     reasons = ["BatchNorm"] * (job.traits.least_share > 1)
@@ -92,7 +92,7 @@ def what_depends_on_layout(job: Job, chosen: Layout) -> str | None:
     words += " trainer.channels_last=false" * (job.traits.channels_last and not chosen.channels_last)
     return (
         f"With {' and '.join(reasons)}, the numbers depend on the number of workers and on the memory format, which "
-        f"were chosen by the clock. To repeat this run, name them: {words}"
+        f"were chosen by timing. To repeat this run, name them: {words}"
     )
 
 
@@ -106,7 +106,7 @@ def fastest_precision(job: Job, stop: StopFlag) -> tuple[str, str]:
     speeds = dict.fromkeys(("fp32", "bf16"), 0.0)
     for precision in [*speeds] * 2:
         variant = job.with_settings(job.settings.changed("trainer", precision=precision, batch_size=share))
-        timing = _timed(variant, stop, Layout(1, 1, 0, job.traits.channels_last))
+        timing = _timed(variant, stop, WorkerLayout(1, 1, 0, job.traits.channels_last))
         speeds[precision] = max(speeds[precision], timing.samples_per_s)
     gain = speeds["bf16"] / (speeds["fp32"] or 1)
     return "bf16" if gain > _WORTH_THE_ROUNDING else "fp32", f"bf16 ran at {gain:.2f} times the speed of fp32"
@@ -118,7 +118,7 @@ def has_bf16() -> bool:
     return False
 
 
-def _timed(job: Job, stop: StopFlag, layout: Layout) -> Timing:
+def _timed(job: Job, stop: StopFlag, layout: WorkerLayout) -> Timing:
     """What fails here fails in training too, which reports it, or else is a layout to avoid."""
     try:
         return isolated(lambda: timed(layout.applied_to(job), stop), may_take_long=True)

@@ -29,7 +29,8 @@ class Placement:
     """The cores of all ranks and their loaders, or none where they must share, among themselves or with another run."""
     first_rank: int = 0
     counts: tuple[int, ...] = ()
-    """The ranks of each host. All else is about this one."""
+    """The ranks of each host. The other fields are about this host."""
+    notes: tuple[str, ...] = ()
 
     def pin(self, rank: int, *, loaders: bool = False) -> None:
         """Keeps this process, and those that it starts, on the rank's cores or on those of its loaders."""
@@ -38,7 +39,7 @@ class Placement:
         if chosen := ours[self.threads :] if loaders else ours[: self.threads]:
             os.sched_setaffinity(0, chosen)
 
-    def settle_in(self, rank: int) -> None:
+    def start_rank(self, rank: int) -> None:
         self.pin(rank)
         torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
         torch.set_num_threads(self.threads)
@@ -52,28 +53,29 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
     settings, granted, hosts = strategy.job.settings, cores.granted_cores(), hosts or Hosts()
     asked, loaders = settings.strategy.workers, settings.loader.workers
     if hosts.count > 1 and not strategy.crosses_hosts:
-        name = settings.choices["strategy"]
-        reason, instead = "shares one copy of the weights", "local_sgd"
-        if name in ("single", "prefetch", "auto") or not settings.loader.collate:
-            reason, instead = "works within one host", "ddp_cpu" + " loader.collate=false" * (name == "pool")
-        raise ConfigError(f"strategy={name} {reason}, so it cannot span {hosts.count} hosts. Use strategy={instead}.")
+        instead = strategy.across_hosts + " loader.collate=false" * (not settings.loader.collate)
+        raise ConfigError(
+            f"strategy={settings.choices['strategy']} works within one host's memory, so it cannot span "
+            f"{hosts.count} hosts. Use strategy={instead}."
+        )
     named = asked or hosts.workers
     offers, were_named = zip(*hosts.gather((named or strategy.wanted_here(granted), bool(named))), strict=True)
-    counts = _dealt_out(strategy.processes(sum(offers), asked=any(were_named)), offers)
+    counts = _ranks_by_host(strategy.processes(sum(offers), asked=any(were_named)), offers)
     ranks = counts[hosts.index]
     threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
+    notes = []
     if asked and 1 < ranks < asked:
-        strategy.job.notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
+        notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
     if ranks * threads > granted:
-        strategy.job.notes.append(
+        notes.append(
             f"{ranks * threads} workers or threads share {granted} granted core{'s' * (granted > 1)}. "
             f"The run will finish, but strategy.workers={granted} would be faster."
         )
     pinned = cores.claim(ranks * (threads + loaders), team=threads + loaders)
-    return Placement(ranks, threads, granted, pinned, sum(counts[: hosts.index]), tuple(counts))
+    return Placement(ranks, threads, granted, pinned, sum(counts[: hosts.index]), tuple(counts), tuple(notes))
 
 
-def _dealt_out(total: int, offers: Sequence[int]) -> list[int]:
+def _ranks_by_host(total: int, offers: Sequence[int]) -> list[int]:
     """Each host gets a rank, even one that will idle. No host gets more than it offers."""
     counts = list(offers)
     while sum(counts) > max(total, len(counts)):
@@ -81,30 +83,30 @@ def _dealt_out(total: int, offers: Sequence[int]) -> list[int]:
     return counts if len(counts) > 1 else [total]
 
 
-def make_world(strategy: Strategy, placement: Placement, folder: Path, hosts: Hosts | None = None) -> World:
-    local = None if strategy.needs_process_group else _without_gloo(strategy, placement)
-    if hosts is None or hosts.count == 1:
-        return local or GlooWorld(placement.ranks, folder / ".rendezvous")
-    counts = list(placement.counts)
-    if not all(hosts.gather(local is not None and strategy.job.settings.strategy.transport != "gloo")) or not local:
-        return NetworkWorld(counts, hosts.index, hosts.store, hosts.interface)
-    across = NetworkWorld([1] * hosts.count, hosts.index, hosts.store, hosts.interface)
-    return TwoLevelWorld(local, across, counts, hosts.index)
-
-
-def _without_gloo(strategy: Strategy, placement: Placement) -> World | None:
+def make_world(strategy: Strategy, placement: Placement, folder: Path, hosts: Hosts) -> tuple[World, list[str]]:
+    """Also returns notes."""
     transport = strategy.job.settings.strategy.transport
+    local, notes = (None, []) if strategy.needs_process_group else _without_gloo(transport, placement)
+    if hosts.count == 1:
+        return local or GlooWorld(placement.ranks, folder / ".rendezvous"), notes
+    counts = list(placement.counts)
+    if not all(hosts.gather(local is not None and transport != "gloo")) or not local:
+        return NetworkWorld(counts, hosts.index, hosts.store, hosts.interface), notes
+    across = NetworkWorld([1] * hosts.count, hosts.index, hosts.store, hosts.interface)
+    return TwoLevelWorld(local, across, counts, hosts.index), notes
+
+
+def _without_gloo(transport: str, placement: Placement) -> tuple[World | None, list[str]]:
     if placement.ranks == 1:
-        return World()
+        return World(), []
     if transport == "gloo":
-        return None
+        return None, []
     try:
-        return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned))
+        return SharedMemoryWorld(placement.ranks, poll=bool(placement.pinned)), []
     except (OSError, ImportError) as error:
         if transport == "shm":
             raise ConfigError(
                 f"strategy.transport=shm needs a little room in /dev/shm ({error}). Raise its size "
                 "(docker run --shm-size), or set strategy.transport=gloo."
             ) from error
-        strategy.job.notes.append(f"/dev/shm cannot be used ({error}), so the workers merge through gloo.")
-    return None
+        return None, [f"/dev/shm cannot be used ({error}), so the workers merge through gloo."]

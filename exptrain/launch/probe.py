@@ -40,7 +40,7 @@ def timed(job: Job, stop: StopFlag) -> Timing:
         seconds: list[float] = []
         counted = loaded = 0.0
         began = time.perf_counter()
-        for step in crew.strategy.rounds(0):
+        for step in ranks.strategy.rounds(0):
             now = time.perf_counter()
             if step <= _WARM_UP_STEPS:
                 loaded = worker.meter.load_s
@@ -58,6 +58,6 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
         folder, timings = RunFolder(scratch), list[Timing]()
         folder.logs.mkdir()
-        crew = RankGroup(job, {}, folder, stop, Hosts())
-        crew.run(work, timings.append)
+        ranks = RankGroup(job, {}, folder, stop, Hosts())
+        ranks.run(work, timings.append)
     return timings[0]

@@ -1,4 +1,4 @@
-"""A job's ranks on this host: what they share is made, then they are forked and watched."""
+"""The ranks on this host: makes what they share, then forks and watches them."""
 
 import dataclasses
 import functools
@@ -19,7 +19,6 @@ from exptrain.strategies.base import Strategy
 from exptrain.system.failure import ChildFailed, Failure
 from exptrain.system.flags import Pulse, StopFlag
 from exptrain.system.process import Channel, Child, Done, redirect_output, with_messages
-from exptrain.training.feed import Feed
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
 
@@ -38,9 +37,10 @@ class RankGroup:
             raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
         self.placement = place(self.strategy, hosts)
         refuse_if_too_large(self.strategy, self.placement.ranks)
-        self.world = make_world(self.strategy, self.placement, folder.path, hosts)
+        self.world, notes = make_world(self.strategy, self.placement, folder.path, hosts)
         self.strategy.share(self.world)
-        self._feed = Feed(job, self.world)
+        self.notes = [*self.placement.notes, *notes, *self.strategy.notes]
+        self._feed = job.feed(self.world)
         self._pulses = [Pulse() for _ in range(self.placement.ranks)]
 
     def run(self, work: Work, listener: Listener) -> None:
@@ -61,7 +61,7 @@ class RankGroup:
         dump_stack_on_request()
         self.placement.pin(rank, loaders=True)
         self._feed.start_loaders(self.placement.first_rank + rank)
-        self.placement.settle_in(rank)
+        self.placement.start_rank(rank)
         self.world.join(rank, self._pulses[rank])
         worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send)
         if not self._hosts.leads:

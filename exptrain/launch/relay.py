@@ -1,4 +1,4 @@
-"""What a rank on a host without the folder has to say. It waits here until the ranks next report together."""
+"""Holds the events and output of a rank on a host without the run's folder, until rank 0 gathers them."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The host: the process that builds and checks the job once, and forks the ranks from it."""
+"""The supervisor: the process that builds and checks the job once, and forks the ranks from it."""
 
 import contextlib
 import dataclasses
@@ -21,13 +21,11 @@ from exptrain.storage.events import Ended, Prepared
 from exptrain.storage.folder import RunFolder
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import Channel, isolated, isolated_timeout
-from exptrain.training.checkpoint import Checkpointer, Saved, newest_whole
+from exptrain.training.checkpoint import Saved, newest_whole
 from exptrain.training.job import Job, build_job
-from exptrain.training.optim.schedule import refuse_short_schedule
 from exptrain.training.prepare.fine_tuning import start_from_saved
 from exptrain.training.prepare.fingerprint import differences, fingerprint, refuse_other_data
-from exptrain.training.prepare.trial import tried
-from exptrain.training.progress import Progress
+from exptrain.training.prepare.trial import with_traits
 from exptrain.training.speedups.compiling import backend_for
 from exptrain.training.weights import snapshot
 from exptrain.training.worker import Worker
@@ -47,13 +45,13 @@ class Supervisor:
 
         isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
         job = build_job(config.settings, given)
-        self._saved = self._hosts.from_leader(lambda: self._last_checkpoint(job.notes))
+        self._saved, self._notes = self._hosts.from_leader(self._last_checkpoint)
         if self._saved:
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
                 job.model.load_state_dict(self._saved.pop("weights"))
         elif config.settings.trainer.weights and self._hosts.leads:
-            job.notes.append(start_from_saved(job.model, config.settings.trainer))
-        self._job = tried(job)
+            self._notes.append(start_from_saved(job.model, config.settings.trainer))
+        self._job = with_traits(job)
         self._fingerprint = (
             isolated(lambda: fingerprint(job.settings, job.data, job.readers, folder.path))
             if config.settings.trainer.check_data
@@ -66,29 +64,27 @@ class Supervisor:
 
         if config.settings.data.get("cache"):
             cache.fill_caches(self._job)
-        self._backend = backend_for(self._job)
+        self._backend, notes = backend_for(config.settings.trainer.compile)
+        self._notes += notes
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
+        """What was chosen by timing. A run that resumes keeps it."""
         self._job = self._with_layout(self._with_precision(self._job))
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
-        self._crew = RankGroup(self._job, fixed, folder, stop, self._hosts)
-        refuse_short_schedule(self._job, self._crew.strategy.steps_per_epoch)
+        self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)
+        self._job.schedule_factory(self._ranks.strategy.steps_per_epoch).refuse_if_too_short()
 
     def run(self, runner: Channel) -> None:
         self._hosts.gather("ready")  # A run that any host refuses must not begin.
         runner.send(self._prepared())
         runner.receive()  # The runner has opened the run, and allows training.
-        self._crew.run(self._train, runner.send)
+        self._ranks.run(self._train, runner.send)
 
     def _train(self, worker: Worker, channel: Channel) -> None:
-        job, strategy = self._job, self._crew.strategy
         if self._backend:
-            job.model.compile(backend=self._backend)
-        progress = Progress(job.settings.trainer, job.traits.mode, strategy.steps_per_epoch)
-        checkpoints = Checkpointer(worker, strategy, progress, self._config.stored, self._chosen)
-        if self._saved:
-            checkpoints.restore(self._saved)
-        finished = loop.train(worker, strategy, progress, checkpoints)
+            self._job.model.compile(backend=self._backend)
+        constants = {"config": self._config.stored, "chosen": self._chosen}
+        finished = loop.train(worker, self._ranks.strategy, constants, self._saved)
         if worker.world.local_rank == 0:
             channel.send(Ended(finished))
 
@@ -98,13 +94,14 @@ class Supervisor:
         if "precision" not in self._chosen:
             precision, reason = min(self._hosts.gather(auto.fastest_precision(job, self._stop)), key=_is_mixed)
             self._chosen["precision"] = precision
-            job.notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
+            self._notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
         return job.with_settings(job.settings.changed("trainer", precision=self._chosen["precision"]))
 
     def _with_layout(self, job: Job) -> Job:
         """A run that resumes keeps its layout, unless it is told other numbers of processes or threads."""
         settings = job.settings
-        if settings.choices["strategy"] != "auto" or self._hosts.count > 1:
+        strategy = targets.locate(str(settings.strategy.spec.get("_target_")), "strategy._target_")
+        if not getattr(strategy, "measures_layout", False) or self._hosts.count > 1:
             return job
         told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
         if self._chosen.get("told") != told:
@@ -113,17 +110,17 @@ class Supervisor:
             self._chosen["probe_s"] = round(time.monotonic() - began, 2)
             self._chosen |= {"told": told, "layout": dataclasses.asdict(layout), "timings": timings}
             if len(timings) > 1 and (note := auto.what_depends_on_layout(job, layout)):
-                job.notes.append(note)
-        return auto.Layout(**self._chosen["layout"]).applied_to(job)
+                self._notes.append(note)
+        return auto.WorkerLayout(**self._chosen["layout"]).applied_to(job)
 
-    def _last_checkpoint(self, notes: list[str]) -> Saved | None:
+    def _last_checkpoint(self) -> tuple[Saved | None, list[str]]:
         folder = self._folder
-        saved = newest_whole(folder.checkpoints(), notes)
+        saved, notes = newest_whole(folder.checkpoints())
         if not saved and folder.summary()["steps"]:
             raise ConfigError(f"{folder.path} has lost its checkpoints. best.pt is kept; to train on, start a new run.")
         if saved:
             refuse_changes(saved["config"], self._config.stored)
-        return saved
+        return saved, notes
 
     def _agree_with_leader(self) -> None:
         """The same data, and the same first weights, which another processor might have drawn differently."""
@@ -140,19 +137,19 @@ class Supervisor:
                 job.model.load_state_dict(hosts.from_leader(lambda: snapshot(job.model)))
 
     def _prepared(self) -> Prepared:
-        job, data, crew = self._job, self._job.data, self._crew
+        job, data, ranks = self._job, self._job.data, self._ranks
         task = data.task if job.settings.task.kind == "auto" else job.settings.task.kind
         return Prepared(
             samples={name: len(part) for name, part in data.parts()},
             task=job.settings.task.step_name or task,
             split=job.split,
             parameters=sum(tensor.numel() for tensor in job.model.parameters()),
-            workers=crew.world.size,
+            workers=ranks.world.size,
             hosts=self._hosts.count,
-            threads=crew.placement.threads,
-            cores=crew.placement.granted,
-            transport=crew.world.transport,
-            steps_per_epoch=crew.strategy.steps_per_epoch,
+            threads=ranks.placement.threads,
+            cores=ranks.placement.granted,
+            transport=ranks.world.transport,
+            steps_per_epoch=ranks.strategy.steps_per_epoch,
             first_step=self._saved["step"] if self._saved else 0,
             fingerprint=self._fingerprint,
             preprocessing={
@@ -162,7 +159,7 @@ class Supervisor:
                 "data": data.preprocessing,
             },
             baselines=data.baselines,
-            notes=job.notes,
+            notes=[*job.notes, *self._notes, *ranks.notes],
             precision=job.settings.trainer.precision,
             device="cuda" if job.device.gpus else "cpu",
             loaders=job.settings.loader.workers,

@@ -1,20 +1,22 @@
-"""What `fedavg`, `local_sgd` and `diloco` share: learners set out from one model, train apart, and are averaged.
+"""What `fedavg`, `local_sgd` and `diloco` share: clients start from one model, train apart, and are averaged.
 
-A rank has one model, which its learners use in turn, so memory follows the ranks and not the learners.
+A rank has one model, which its clients use in turn, so memory grows with the ranks and not with the clients.
 """
 
 import torch
 
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.weighted_average import Drift, saved_buffers, statistics_of
+from exptrain.strategies.weighted_average import WeightedAverage, saved_buffers, statistics_of
 from exptrain.training.feed import Batch
-from exptrain.training.optim.schedule import Setting
+from exptrain.training.optim.optimization import Optimization
+from exptrain.training.optim.schedule import Hyperparameters
+from exptrain.training.step import Step
 from exptrain.training.worker import Worker
 
 
 class Averaging(Strategy):
     precise = False
-    """Whether to sum in 64 bits, which hides how the learners were dealt out to the ranks."""
+    """Whether to sum in 64 bits, which hides the order in which the ranks took the clients."""
 
     def memory(self, ranks: int) -> int:
         """Each rank also has its own weights, their anchor and their change."""
@@ -23,21 +25,18 @@ class Averaging(Strategy):
     def join(self, worker: Worker) -> None:
         super().join(worker)
         weights = list(self.job.trainable().values())
-        self.weights = Drift(lambda: list(weights), precise=self.precise)
-        self._statistics = Drift(statistics_of(self.job), precise=self.precise)
+        self.weights = WeightedAverage(lambda: list(weights), precise=self.precise)
+        self._statistics = WeightedAverage(statistics_of(self.job.model, self.job.traits.moving), precise=self.precise)
         self._counters = saved_buffers(self.job.model, floating=False)
         self._counters_anchor = [counter.clone() for counter in self._counters()]
         self._first_counters: list[torch.Tensor] | None = None
 
-    def local_step(self, batch: Batch, setting: Setting, step: int, stream: int) -> None:
-        learner, count = self.worker.learner, batch.rows.numel()
-        self.optimization.schedule.apply(setting)
-        self.optimization.step(
-            learner.correction(learner.backward(batch, whole=count, step=step, stream=stream), count)
-        )
+    def local_step(self, batch: Batch, client: Optimization, rates: Hyperparameters, step: int, stream: int) -> None:
+        client.schedule.apply(rates)
+        Step(self.worker.gradients, client)([batch], whole=batch.rows.numel(), step=step, stream=stream)
 
     def end_turn(self, share: float) -> None:
-        """Counts the model towards the average, with `share` out of 1, and rewinds it for the next learner."""
+        """Counts the model towards the average, with `share` out of 1, and rewinds it for the next client."""
         self.weights.add(share)
         self._statistics.add(share)
         if self._first_counters is None:
@@ -51,7 +50,7 @@ class Averaging(Strategy):
             counter.copy_(anchor)
 
     def merge(self) -> None:
-        """Counters, such as BatchNorm's, are not averaged: they are those of rank 0's first learner."""
+        """Counters, such as BatchNorm's, are not averaged: they are those of rank 0's first client."""
         world = self.worker.world
         self.weights.sum_over(world)
         self.move_weights()

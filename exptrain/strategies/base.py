@@ -5,6 +5,7 @@ from typing import Any
 
 from exptrain.training.job import Job
 from exptrain.training.optim.optimization import Optimization
+from exptrain.training.step import Step
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -14,22 +15,33 @@ class Strategy:
 
     worker: Worker
     optimization: Optimization
+    take_step: Step
 
     crosses_hosts = True
     """False where the ranks share more than they send through the world, such as one copy of the weights."""
+    across_hosts = "ddp_cpu"
+    """If it does not cross hosts: the strategy that the refusal recommends."""
+    can_use_gpu = False
+    """Whether `join` calls `job.take_device`, so that `trainer.device=cuda` works."""
+    one_process = False
+    """Whether it runs one rank, and `strategy.workers` counts that rank's threads."""
+    measures_layout = False
+    """Whether the numbers of workers, threads and loaders are chosen by timing them."""
     needs_process_group = False
     """Whether all ranks must be in torch.distributed's default group."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.steps_per_epoch = job.count_batches(len(job.data.train))
+        self.notes: list[str] = []
+        """What the user is told before training."""
 
     def wanted_here(self, cores: int) -> int:
         """How many ranks this host offers when the user named no number."""
         return cores
 
     def processes(self, workers: int, *, asked: bool) -> int:
-        """How many ranks to start on all hosts, given `workers` that the user `asked` for or that are simply there."""
+        """How many ranks to start on all hosts, given the `workers` that the user `asked` for, or else the cores."""
         return workers if asked else min(workers, self.steps_per_epoch)
 
     def memory(self, ranks: int) -> int:
@@ -42,7 +54,8 @@ class Strategy:
     def join(self, worker: Worker) -> None:
         """After the fork: builds what is this rank's own."""
         self.worker = worker
-        self.optimization = Optimization(self.job, self.job.trainable(), self.steps_per_epoch)
+        self.optimization = self.job.optimization(self.steps_per_epoch)
+        self.take_step = Step(worker.gradients, self.optimization)
 
     def rounds(self, step: int) -> Iterator[int]:
         """Trains from `step` to the end, and yields the run's step after each merge.
@@ -52,7 +65,7 @@ class Strategy:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Before a validation or a checkpoint: finishes whatever a merge left open."""
+        """Before a validation or a checkpoint: applies any gradients that are still held back."""
 
     def metrics(self) -> dict[str, float]:
         """The strategy's own metrics since the last call, on rank 0. All ranks call it together."""
@@ -64,6 +77,13 @@ class Strategy:
 
     def load(self, state: dict[str, Any]) -> None:
         self.optimization.load(state["optimizer"])
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        return self.state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load(state)
 
     def epochs_from(self, step: int) -> Iterator[tuple[int, int]]:
         """Each remaining epoch, and how many of its steps are done."""

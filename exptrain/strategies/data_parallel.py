@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from exptrain.errors import ConfigError
-from exptrain.strategies.replicated import ReplicatedUpdate
 from exptrain.strategies.synchronous import Synchronous
-from exptrain.strategies.weighted_average import Drift, statistics_of
+from exptrain.strategies.weighted_average import WeightedAverage, statistics_of
 from exptrain.training.job import Job
-from exptrain.training.optim.optimization import Optimization
+from exptrain.training.step import Step
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -56,9 +55,15 @@ class DataParallel(Synchronous):
         if world.hosts == 1:  # NCCL would listen on the network.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         group: Any = dist.new_group(backend="nccl" if job.device.gpus else "gloo", timeout=_NEVER)
-        self.worker, self.update = worker, _ReducedUpdate(job, group)
-        self.optimization = self.update.join(worker, self.steps_per_epoch)
-        self.statistics = _GroupDrift(job, group) if world.size > 1 else None
+        merge = _MergeThroughDDP(list(job.trainable().values()), world, group)
+        # Otherwise a share takes many backward passes, and the merge adds a last one that goes through DDP.
+        if job.settings.loader.collate and job.settings.trainer.accumulate == 1:
+            worker.gradients.before_backward = merge.through_ddp
+        self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch)
+        self.take_step = Step(worker.gradients, self.optimization, merge)
+        self.statistics = (
+            _AverageInGroup(statistics_of(job.model, job.traits.moving), group) if world.size > 1 else None
+        )
 
 
 class _Weights(nn.Module):
@@ -74,33 +79,23 @@ class _Weights(nn.Module):
         return loss + self.zero
 
 
-class _ReducedUpdate(ReplicatedUpdate):
+class _MergeThroughDDP:
     """Each rank makes exactly one backward pass a step through DDP, which sends gradients as they appear."""
 
-    def __init__(self, job: Job, group: dist.ProcessGroup) -> None:
-        super().__init__(job)
-        self._wrapped = _Weights(self._weights)
+    def __init__(self, weights: list[nn.Parameter], world: World, group: dist.ProcessGroup) -> None:
+        self._weights, self._world, self._wrapped = weights, world, _Weights(weights)
         self._ddp = DistributedDataParallel(self._wrapped, process_group=group, find_unused_parameters=True)
         self._total_weight: float | None = None
 
-    def join(self, worker: Worker, steps_per_epoch: int) -> Optimization:
-        settings = self._job.settings
-        # Otherwise a share takes many passes, and `step` adds the last.
-        if settings.loader.collate and settings.trainer.accumulate == 1:
-            worker.learner.before_backward = self._through_ddp
-        return super().join(worker, steps_per_epoch)
-
-    def step(self, weight: float, whole: int) -> None:
+    def __call__(self, weight: float) -> float:
         if self._total_weight is None:
-            self._through_ddp(torch.zeros_like(self._wrapped.zero), weight).backward()  # type: ignore[no-untyped-call]
-        # DDP takes the mean over the ranks, but each share is scaled already.
-        factor = self._world.size * self._learner.correction(self._total_weight or 0.0, whole)
-        if factor != 1.0 and (gradients := [tensor.grad for tensor in self._weights if tensor.grad is not None]):
-            torch._foreach_mul_(gradients, factor)
-        self._optimization.step()
-        self._total_weight = self._wrapped.zero.grad = None
+            self.through_ddp(torch.zeros_like(self._wrapped.zero), weight).backward()  # type: ignore[no-untyped-call]
+        for gradient in (tensor.grad for tensor in self._weights if tensor.grad is not None):
+            gradient.mul_(self._world.size)  # DDP takes the mean over the ranks, and we need the sum.
+        total, self._total_weight, self._wrapped.zero.grad = self._total_weight, None, None
+        return total or 0.0
 
-    def _through_ddp(self, loss: Tensor, weight: float) -> Tensor:
+    def through_ddp(self, loss: Tensor, weight: float) -> Tensor:
         # Summed first, so that a rank waits for the others where the watchdog can tell that it does.
         total = torch.tensor([weight], dtype=torch.float64)
         self._world.sum(total)
@@ -108,11 +103,11 @@ class _ReducedUpdate(ReplicatedUpdate):
         return self._ddp(loss)  # type: ignore[no-any-return]
 
 
-class _GroupDrift(Drift):
+class _AverageInGroup(WeightedAverage):
     """Averages the model's statistics where they lie. DDP itself would hand out rank 0's."""
 
-    def __init__(self, job: Job, group: dist.ProcessGroup) -> None:
-        super().__init__(statistics_of(job))
+    def __init__(self, tensors: Callable[[], list[Tensor]], group: dist.ProcessGroup) -> None:
+        super().__init__(tensors)
         self._group = group
 
     def sum_over(self, world: World) -> None:

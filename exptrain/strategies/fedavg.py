@@ -16,7 +16,7 @@ from exptrain.strategies.averaging import Averaging
 from exptrain.strategies.partition import Partition, make_clients
 from exptrain.training.evaluation import measure
 from exptrain.training.job import Job
-from exptrain.training.optim.schedule import Setting
+from exptrain.training.optim.schedule import Hyperparameters
 from exptrain.training.progress import crossed
 from exptrain.training.weights import as_bytes, snapshot
 from exptrain.training.worker import Worker
@@ -66,35 +66,34 @@ class FedAvg(Averaging):
         clients = make_clients(job.data, self._partition, self._count, self._alpha, job.settings.split.seed)
         self._clients = [client for client in clients if len(client.train)]
         if empty := len(clients) - len(self._clients):
-            job.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
+            self.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
         sizes = [len(client.train) for client in self._clients]
         if min(sizes) < job.traits.least_batch:
             raise ConfigError("A client has one sample, and the model's BatchNorm needs 2. Lower strategy.clients.")
-        job.notes.append(f"{len(sizes)} clients ({self._partition}) of {min(sizes):,} to {max(sizes):,} samples.")
+        self.notes.append(f"{len(sizes)} clients ({self._partition}) of {min(sizes):,} to {max(sizes):,} samples.")
         self.steps_per_epoch = sum(map(job.count_batches, sizes))
 
     def join(self, worker: Worker) -> None:
         super().join(worker)
-        self._blank_memory = self.optimization.copy_of_memory()
         self._losses: dict[str, float] = {}
 
     def rounds(self, step: int) -> Iterator[int]:
         worker, schedule, last = self.worker, self.optimization.schedule, self.job.settings.trainer.epochs
         for first in range(step // self.steps_per_epoch, last, self._local_epochs):
             epochs = range(first, min(first + self._local_epochs, last))
-            settings = schedule.settings_for(range(step, epochs.stop * self.steps_per_epoch))
+            rates = schedule.record(range(step, epochs.stop * self.steps_per_epoch))
             drawn, before = self._draw(first), copy.copy(worker.meter)
             samples = sum(len(self._clients[number].train) for number in drawn)
             is_whole = True
-            for number in self._dealt_to_us(drawn):
-                is_whole = is_whole and self._take_turn(number, epochs, settings)
+            for number in self._clients_of_this_rank(drawn):
+                is_whole = is_whole and self._take_turn(number, epochs, rates)
                 self.end_turn(len(self._clients[number].train) / samples)
             if worker.world.any(not is_whole):
                 # A round may last hours, so a run that is told to stop goes back to the last average.
                 worker.meter.forget_samples_since(before)
                 yield step
                 return
-            schedule.apply(settings[-1])
+            schedule.apply(rates[-1])
             self.merge()
             step = epochs.stop * self.steps_per_epoch
             yield step
@@ -109,10 +108,10 @@ class FedAvg(Averaging):
     def load(self, state: dict[str, Any]) -> None:
         """A client's optimizer starts afresh each round, so there is nothing to restore."""
 
-    def _take_turn(self, number: int, epochs: range, settings: list[Setting]) -> bool:
+    def _take_turn(self, number: int, epochs: range, rates: list[Hyperparameters]) -> bool:
         """Trains one client. Returns False if the run was told to stop first."""
         job, worker, client = self.job, self.worker, self._clients[number]
-        self.optimization.restore_memory(self._blank_memory)
+        optimization = self.optimization.fresh()
         count, loss, weight = job.count_batches(len(client.train)), worker.meter.loss, worker.meter.weight
         for epoch in epochs:
             generator = seeds.generator("order", job.settings.seed, epoch, number)
@@ -123,7 +122,7 @@ class FedAvg(Averaging):
                     return False
                 # Whatever its size, a client goes through the epoch's whole stretch of the schedule.
                 step = epoch * self.steps_per_epoch + index * self.steps_per_epoch // count
-                self.local_step(batch, settings[step - epochs.start * self.steps_per_epoch], step, number)
+                self.local_step(batch, optimization, rates[step - epochs.start * self.steps_per_epoch], step, number)
         if worker.meter.weight > weight:
             self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
         if len(client.val) and self._is_validated(epochs):
@@ -145,7 +144,7 @@ class FedAvg(Averaging):
         order = torch.randperm(len(self._clients), generator=seeds.generator("clients", self.job.settings.seed, epoch))
         return sorted(order[: self._drawn_of(len(self._clients))].tolist())
 
-    def _dealt_to_us(self, drawn: list[int]) -> list[int]:
+    def _clients_of_this_rank(self, drawn: list[int]) -> list[int]:
         """Largest first, each to the rank with the least work so far."""
         loads, ours = [(0, rank) for rank in range(self.worker.world.size)], []
         for number in sorted(drawn, key=lambda number: -len(self._clients[number].train)):

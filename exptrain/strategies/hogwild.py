@@ -6,6 +6,8 @@ from exptrain.strategies.lock_free import LockFree
 
 
 class Hogwild(LockFree):
+    across_hosts = "local_sgd"
+
     def begin_epoch(self, order: Tensor, epoch: int, done: int) -> None:
         world = self.worker.world
         self._next = done + world.rank
@@ -16,7 +18,7 @@ class Hogwild(LockFree):
         reached = done
         while self._next < self.steps_per_epoch:
             reached = self._train(epoch)
-            if self.wants_to_meet(reached - done):
+            if self.wants_to_sync(reached - done):
                 break
         # Slower ranks catch up, so that what is done is the start of the epoch and one number says where we are.
         reached = max(self.worker.world.all_gather(reached))
@@ -25,9 +27,9 @@ class Hogwild(LockFree):
         return reached
 
     def _train(self, epoch: int) -> int:
-        batch, index, learner = next(self._batches), self._next, self.worker.learner
-        step, count, landed = epoch * self.steps_per_epoch + index, batch.rows.numel(), self.steps_landed()
-        weight = learner.backward(batch, whole=count, step=step)
-        self.land(step, learner.correction(weight, count), landed)
+        batch, index, gradients = next(self._batches), self._next, self.worker.gradients
+        step, count, applied = epoch * self.steps_per_epoch + index, batch.rows.numel(), self.steps_applied()
+        weight = gradients.backward(batch, whole=count, step=step)
+        self.apply_step(step, gradients.correction(weight, count), applied)
         self._next += self.worker.world.size
         return index + 1

@@ -1,7 +1,6 @@
-"""`local_sgd` and `diloco`: learners that keep their optimizers are averaged every few steps."""
+"""`local_sgd` and `diloco`: learners, each a model with its own optimizer, are averaged every few steps."""
 
 import copy
-import importlib
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from pydantic import Field
 from exptrain.config.settings import Count, Positive, Processes
 from exptrain.strategies.averaging import Averaging
 from exptrain.training.job import Job
+from exptrain.training.torch_internals import load_dynamo
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -29,7 +29,7 @@ class LocalSGD(Averaging):
         self._learners = self._learners or world.size
         self.steps_per_epoch = -(-self._batches // self._learners)
         if self._local_steps > self.steps_per_epoch:
-            self.job.notes.append(
+            self.notes.append(
                 f"An epoch ends with an average, which is after {self.steps_per_epoch} steps and so before "
                 f"strategy.local_steps={self._local_steps}."
             )
@@ -37,42 +37,39 @@ class LocalSGD(Averaging):
     def join(self, worker: Worker) -> None:
         super().join(worker)
         mine = range(worker.world.rank, self._learners, worker.world.size)
-        self._memories = {learner: self.optimization.copy_of_memory() for learner in mine}
+        self._optimizations = {learner: self.optimization.fresh() for learner in mine}
 
     def rounds(self, step: int) -> Iterator[int]:
         job, schedule = self.job, self.optimization.schedule
         for epoch, done in self.epochs_from(step):
             order, first = self.worker.feed.order(epoch), epoch * self.steps_per_epoch
             starts = range(done, self.steps_per_epoch, self._local_steps)
-            mine = (index for start in starts for learner in self._memories for index in self._turn(start, learner))
+            mine = (
+                index for start in starts for learner in self._optimizations for index in self._turn(start, learner)
+            )
             batches = self.worker.training_batches(epoch, (job.batch_rows(order, index) for index in mine))
             for start in starts:
                 end = min(start + self._local_steps, self.steps_per_epoch)
-                settings = schedule.settings_for(range(first + start, first + end))
+                rates = schedule.record(range(first + start, first + end))
                 size, ends_epoch = job.settings.trainer.batch_size * self._learners, end == self.steps_per_epoch
                 samples = (len(order) if ends_epoch else end * size) - start * size
-                for learner, memory in self._memories.items():
-                    self.optimization.optimizer.state = memory
+                for learner, optimization in self._optimizations.items():
                     before = self.worker.meter.samples
                     for offset, _ in enumerate(self._turn(start, learner)):
-                        self.local_step(next(batches), settings[offset], first + start + offset, learner)
+                        self.local_step(next(batches), optimization, rates[offset], first + start + offset, learner)
                     self.end_turn((self.worker.meter.samples - before) / samples)
-                schedule.apply(settings[-1])
+                schedule.apply(rates[-1])
                 self.merge()
                 yield first + end
 
     def state(self) -> dict[str, Any]:
-        mine = {}
-        for learner, memory in self._memories.items():
-            self.optimization.optimizer.state = memory
-            mine[learner] = self.optimization.state()
+        mine = {learner: optimization.state() for learner, optimization in self._optimizations.items()}
         states = {learner: state for some in self.worker.world.gather(mine) for learner, state in some.items()}
         return {"optimizers": states, "fixed": {"learners": self._learners}}
 
     def load(self, state: dict[str, Any]) -> None:
-        for learner, memory in self._memories.items():
-            self.optimization.optimizer.state = memory
-            self.optimization.load(state["optimizers"][learner])
+        for learner, optimization in self._optimizations.items():
+            optimization.load(state["optimizers"][learner])
 
     def _turn(self, start: int, learner: int) -> range:
         """The epoch's batches that a learner takes in the round from step `start`."""
@@ -92,7 +89,7 @@ class DiLoCo(LocalSGD):
         learners: Processes | None = None,
     ) -> None:
         super().__init__(job, local_steps, learners)
-        importlib.import_module("torch._dynamo")  # The outer optimizer does: once here, not in each rank.
+        load_dynamo()  # For the outer optimizer.
         self._outer_options = {"lr": outer_lr, "momentum": outer_momentum, "nesterov": outer_momentum > 0}
 
     def join(self, worker: Worker) -> None:

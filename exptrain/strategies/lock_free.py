@@ -9,14 +9,14 @@ from torch import Tensor
 
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.flat import ALIGNMENT, Addresses, move_to_shared_memory
-from exptrain.strategies.weighted_average import Drift, statistics_of
+from exptrain.strategies.weighted_average import WeightedAverage, statistics_of
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
+from exptrain.world.flat import ALIGNMENT, Addresses, move_to_shared_memory
 from exptrain.world.memory import shared_zeros
 
-# Ranks meet only to log, checkpoint or stop. A meeting idles them for up to one step, so it is rare.
+# Ranks synchronise only to log, checkpoint or stop. That idles them for up to one step, so it is rare.
 _ROUND_SECONDS = 1.0
 
 
@@ -43,11 +43,11 @@ class LockFree(Strategy):
         for dtype in {tensor.dtype for tensor in weights}:
             move_to_shared_memory([tensor for tensor in weights if tensor.dtype == dtype])
         self._addresses = Addresses(weights)
-        self._landed = shared_zeros(world.size, ALIGNMENT, dtype=torch.int64).numpy()[:, 0]
+        self._applied = shared_zeros(world.size, ALIGNMENT, dtype=torch.int64).numpy()[:, 0]
 
     def join(self, worker: Worker) -> None:
         super().join(worker)
-        self._statistics = Drift(statistics_of(self.job))
+        self._statistics = WeightedAverage(statistics_of(self.job.model, self.job.traits.moving))
         self._staleness = _Staleness()
 
     def rounds(self, step: int) -> Iterator[int]:
@@ -69,22 +69,22 @@ class LockFree(Strategy):
         raise NotImplementedError
 
     def turn(self, epoch: int, done: int) -> int:
-        """Trains until it is time to meet. Returns how many of the epoch's batches all ranks have then done."""
+        """Trains until it is time to synchronise. Returns how many of the epoch's batches all ranks have then done."""
         raise NotImplementedError
 
-    def wants_to_meet(self, steps_in_turn: int) -> bool:
+    def wants_to_sync(self, steps_in_turn: int) -> bool:
         every = self.job.settings.trainer.checkpoint_every_steps
         return time.monotonic() > self._deadline or bool(self.worker.stop.signal or (every and steps_in_turn >= every))
 
-    def steps_landed(self) -> int:
-        return sum(self._landed.tolist())
+    def steps_applied(self) -> int:
+        return sum(self._applied.tolist())
 
-    def land(self, step: int, factor: float, landed_at_read: int) -> None:
+    def apply_step(self, step: int, factor: float, applied_at_read: int) -> None:
         """Steps the shared weights, at the rate that the schedule has for `step`."""
         self.optimization.schedule.advance_to(step)
         self.optimization.step(factor)
-        missed, staleness = self.steps_landed() - landed_at_read, self._staleness
-        self._landed[self.worker.world.rank] += 1
+        missed, staleness = self.steps_applied() - applied_at_read, self._staleness
+        self._applied[self.worker.world.rank] += 1
         staleness.total, staleness.steps = staleness.total + missed, staleness.steps + 1
         staleness.most = max(staleness.most, missed)
 

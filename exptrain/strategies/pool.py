@@ -1,7 +1,7 @@
 """`pool`: each free rank takes the next sample that nobody has taken, for samples that cannot be batched."""
 
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.flat import ALIGNMENT
 from exptrain.strategies.lock_free import LockFree
 from exptrain.strategies.synchronous import Synchronous
+from exptrain.training.feed import Batch
 from exptrain.training.job import Job
 from exptrain.world.base import World
+from exptrain.world.flat import ALIGNMENT
 from exptrain.world.memory import shared_zeros
 
 
@@ -21,6 +22,9 @@ def pool(job: Job, update: Literal["async", "sync"] = "async") -> Strategy:
     if job.settings.loader.collate:
         raise ConfigError("strategy=pool takes one sample at a time, so loader.collate=true does not apply.")
     return AsyncPool(job) if update == "async" else SyncPool(job)
+
+
+pool.crosses_hosts = False  # type: ignore[attr-defined]
 
 
 class Claims:
@@ -55,14 +59,10 @@ class SyncPool(Synchronous):
         super().share(world)
         self._claims = Claims()
 
-    def turns(self, order: Tensor, epoch: int, done: int) -> Iterator[tuple[float, int, int]]:
-        worker = self.worker
+    def shares(self, order: Tensor, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
         for index in range(done, self.steps_per_epoch):
-            start, whole = index * self.job.settings.trainer.batch_size, len(self.job.batch_rows(order, index))
-            samples = worker.training_batches(epoch, self._claims.rows(order, epoch, start, (start + whole).__le__))
-            step = epoch * self.steps_per_epoch + index
-            weights = [worker.learner.backward(sample, whole=whole, step=step) for sample in samples]
-            yield sum(weights), len(weights), whole
+            span = self.job.batching.span(len(order), index)
+            yield self.worker.training_batches(epoch, self._claims.rows(order, epoch, span.start, span.stop.__le__))
 
 
 class AsyncPool(LockFree):
@@ -76,7 +76,7 @@ class AsyncPool(LockFree):
         self._claims = Claims()
         self._ready_for = shared_zeros(world.size, ALIGNMENT, dtype=torch.int64).numpy()[:, 0]
         self._size = self.job.settings.trainer.batch_size
-        self._meeting = self._gathered = self._landed_at_read = self._step = 0
+        self._round = self._gathered = self._applied_at_read = self._step = 0
         self._weight = 0.0
 
     def begin_epoch(self, order: Tensor, epoch: int, done: int) -> None:
@@ -84,35 +84,37 @@ class AsyncPool(LockFree):
 
     def turn(self, epoch: int, done: int) -> int:
         worker, order, start = self.worker, self._order, done * self._size
-        self._meeting += 1
+        self._round += 1
 
         def ends_at(position: int) -> bool:
             # Nobody stops before all are ready, so a rank that is deep in a large sample idles no other.
             is_boundary = position > start and position % self._size == 0
-            return position >= len(order) or (is_boundary and self._ready_for.min() == self._meeting)
+            return position >= len(order) or (is_boundary and self._ready_for.min() == self._round)
 
         for sample in worker.training_batches(epoch, self._claims.rows(order, epoch, start, ends_at)):
             index = (self._claims.position(order, epoch) - 1) // self._size
             self._step = epoch * self.steps_per_epoch + index
             if not self._gathered:
-                self._landed_at_read = self.steps_landed()
-            self._weight += worker.learner.backward(sample, whole=self._size, step=self._step)
+                self._applied_at_read = self.steps_applied()
+            self._weight += worker.gradients.backward(sample, whole=self._size, step=self._step)
             self._gathered += 1
             if self._gathered == self._size:
-                self._land_gathered()
-            if self.wants_to_meet(index + 1 - done):
-                self._ready_for[worker.world.rank] = self._meeting
+                self._apply_gathered()
+            if self.wants_to_sync(index + 1 - done):
+                self._ready_for[worker.world.rank] = self._round
         worker.world.barrier()
         done = -(-self._claims.position(order, epoch) // self._size)
         if done == self.steps_per_epoch:
-            self._land_gathered()
+            self._apply_gathered()
         return done
 
     def settle(self) -> None:
-        self._land_gathered()
+        self._apply_gathered()
         self.worker.world.barrier()
 
-    def _land_gathered(self) -> None:
+    def _apply_gathered(self) -> None:
         if self._gathered:
-            self.land(self._step, self.worker.learner.correction(self._weight, self._size), self._landed_at_read)
+            self.apply_step(
+                self._step, self.worker.gradients.correction(self._weight, self._size), self._applied_at_read
+            )
             self._gathered, self._weight = 0, 0.0

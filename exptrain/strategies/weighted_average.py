@@ -1,17 +1,16 @@
-"""Averaging copies of some tensors that set out from one point."""
+"""Averaging the ranks' or clients' copies of some tensors, which all start from the same values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
-from exptrain.strategies.flat import flat_zeros_like
-from exptrain.training.job import Job
 from exptrain.world.base import World
+from exptrain.world.flat import flat_zeros_like
 
 
-class Drift:
-    """The weighted mean of changes from an anchor. Unlike a mean of values, it keeps what nobody changed exact."""
+class WeightedAverage:
+    """Averages the changes from the common start, the `anchor`, so that an unchanged value keeps its exact bits."""
 
     def __init__(self, tensors: Callable[[], list[Tensor]], *, precise: bool = False) -> None:
         """`tensors` is asked each time, since a module may replace its own. `precise` sums in 64 bits."""
@@ -57,19 +56,20 @@ class Drift:
 
 def saved_buffers(model: nn.Module, *, floating: bool) -> Callable[[], list[Tensor]]:
     """A getter for the buffers in the model's state dict: statistics if `floating`, else counters."""
+    saved = model.state_dict().keys()
     places = [
         (module, name)
-        for module in model.modules()
+        for prefix, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        if f"{prefix}.{name}".lstrip(".") in saved
         and not buffer.is_sparse
         and (buffer.is_floating_point() or buffer.is_complex()) == floating
     ]
     return lambda: [getattr(module, name) for module, name in places]
 
 
-def statistics_of(job: Job) -> Callable[[], list[Tensor]]:
+def statistics_of(model: nn.Module, moving_names: Iterable[str]) -> Callable[[], list[Tensor]]:
     """A getter for what training changes without a gradient, and a merge therefore averages."""
-    buffers = saved_buffers(job.model, floating=True)
-    moving = [tensor for name in job.traits.moving if (tensor := job.model.get_parameter(name)).is_floating_point()]
+    buffers = saved_buffers(model, floating=True)
+    moving = [tensor for name in moving_names if (tensor := model.get_parameter(name)).is_floating_point()]
     return lambda: buffers() + moving

@@ -68,7 +68,11 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
         settings = config.settings
         scheduler = {key: value for key, value in settings.scheduler.spec.items() if value is not None}
         specs = {"data": settings.data, "model": settings.model, "strategy": settings.strategy.spec}
-        specs |= {"optimizer": general_options(settings), "scheduler": scheduler, "task.loss": settings.task.loss or {}}
+        specs |= {
+            "optimizer": general_options(settings.optimizer),
+            "scheduler": scheduler,
+            "task.loss": settings.task.loss or {},
+        }
         try:
             for key, spec in specs.items():
                 if (key, str(spec)) in seen:

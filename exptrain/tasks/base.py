@@ -1,8 +1,8 @@
 """What all tasks share."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,16 @@ from exptrain.errors import ConfigError
 
 Tally = dict[str, Any]
 """Sums over some samples. Tallies add up key by key, so metrics are exact however the samples are shared out."""
-Witness = Callable[[Tensor, Tensor], None]
-"""Is shown the predictions and the targets of each batch that is measured."""
+Observer = Callable[[Tensor, Tensor], None]
+"""Is called with the predictions and the targets of each batch that is evaluated."""
+
+
+class Loss(NamedTuple):
+    value: Tensor
+    weight: float
+    """What the mean was taken over: samples, tokens, or the sum of their class weights."""
+    further: Mapping[str, float] = {}
+    """Other means to log, with the same weight."""
 
 
 def add_tallies(total: Tally, more: Tally) -> Tally:
@@ -33,8 +41,6 @@ class Task:
         keywords = getattr(self.criterion, "keywords", {})
         self.sums = getattr(self.criterion, "reduction", keywords.get("reduction")) == "sum"
         """Whether the loss is a sum over the samples, not a mean."""
-        self.further: dict[str, float] = {}
-        """Other means that came with the latest `loss`."""
 
     def move_to(self, device: torch.device) -> None:
         """Moves what the loss holds, such as class weights."""
@@ -46,15 +52,14 @@ class Task:
                 {name: value.to(device) for name, value in bound.items() if isinstance(value, Tensor | nn.Module)}
             )
 
-    def loss(self, model: nn.Module, batch: Any, count: int) -> tuple[Tensor, float]:
-        """The loss on `count` samples, and the weight that its mean was taken over."""
-        prediction, target = self._predict(model, batch)
-        return self._compare(prediction, target, count)
+    def loss(self, model: nn.Module, batch: Any, count: int) -> Loss:
+        """The loss on a batch of `count` samples."""
+        return Loss(*self._compare(*self._predict(model, batch), count))
 
-    def measure(self, model: nn.Module, batch: Any, count: int, witness: Witness | None = None) -> Tally:
+    def measure(self, model: nn.Module, batch: Any, count: int, observer: Observer | None = None) -> Tally:
         prediction, target = self._predict(model, batch)
-        if witness:
-            witness(*self.in_own_terms(prediction.cpu(), target.cpu()))
+        if observer:
+            observer(*self.for_user_metrics(prediction.cpu(), target.cpu()))
         loss, weight = self._compare(prediction, target, count)
         return {"loss": self.total(loss.item(), weight), "weight": weight, **self.tally(prediction, target)}
 
@@ -75,7 +80,7 @@ class Task:
     def weight(self, target: Tensor, count: int) -> float:
         return count
 
-    def in_own_terms(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def for_user_metrics(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """As the user's metrics expect them."""
         return prediction, target
 

@@ -23,7 +23,7 @@ class Binary(Task):
             raise ConfigError(f"task=binary needs targets from 0 to 1, but they reach from {lowest:g} to {highest:g}.")
         return prediction, target
 
-    def in_own_terms(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def for_user_metrics(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """torchmetrics would take a batch of small logits for probabilities."""
         return prediction if self.probabilities else prediction.sigmoid(), (target > 0.5).long()
 

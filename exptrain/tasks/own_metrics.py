@@ -1,6 +1,6 @@
 """`task.metrics`: the user's own, as torchmetrics objects or as functions of all predictions and targets.
 
-Sums are added up where a metric consists of them. Any other is shown the batches as one process would have.
+A metric whose state is sums is added up over the ranks. Any other gets all the batches, in order, on rank 0.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _MOST_VALUES = 1000
 
 
 @dataclass
-class Evidence:
+class Observations:
     """What one rank has seen of a part."""
 
     sums: dict[str, Tally] = field(default_factory=dict)
@@ -46,16 +46,16 @@ class OwnMetrics:
         higher = getattr(self._metrics.get(name.partition("/")[0]), "higher_is_better", None)
         return None if higher is None else "max" if higher else "min"
 
-    def note(self, evidence: Evidence, row: int, prediction: Tensor, target: Tensor) -> None:
+    def observe(self, observations: Observations, row: int, prediction: Tensor, target: Tensor) -> None:
         for name, metric in self._summed.items():
             metric.reset()
             metric.update(prediction, target)
-            evidence.sums[name] = add_tallies(evidence.sums.get(name, {}), metric.metric_state)
+            observations.sums[name] = add_tallies(observations.sums.get(name, {}), metric.metric_state)
         if len(self._summed) < len(self._metrics):
-            evidence.batches.append((row, prediction.clone(), target.clone()))
+            observations.batches.append((row, prediction.clone(), target.clone()))
 
-    def values(self, of_ranks: list[Evidence]) -> dict[str, float]:
-        """On a rank that has seen a batch."""
+    def values(self, of_ranks: list[Observations]) -> dict[str, float]:
+        """Call it on a rank that has evaluated a batch."""
         batches = [batch[1:] for batch in sorted((b for e in of_ranks for b in e.batches), key=lambda batch: batch[0])]
         values: dict[str, float] = {}
         for name in self._metrics:
@@ -66,7 +66,7 @@ class OwnMetrics:
                 raise
         return values
 
-    def _value(self, name: str, of_ranks: list[Evidence], batches: list[tuple[Tensor, Tensor]]) -> Any:
+    def _value(self, name: str, of_ranks: list[Observations], batches: list[tuple[Tensor, Tensor]]) -> Any:
         metric = self._metrics[name]
         if not _has_state(metric):
             if len({(prediction.shape[1:], target.shape[1:]) for prediction, target in batches}) > 1:

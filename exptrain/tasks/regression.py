@@ -11,17 +11,17 @@ from exptrain.tasks.base import Tally, Task, matched
 
 
 @dataclass(frozen=True)
-class Spread:
+class Moments:
     """Each column's mean, and its squared distances from it. Sums of squares would cancel far from zero."""
 
     count: int
     mean: np.ndarray
     squares: np.ndarray
 
-    def __add__(self, other: "Spread") -> "Spread":
+    def __add__(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean
         squares = self.squares + other.squares + gap**2 * (self.count * other.count / count)
-        return Spread(count, self.mean + gap * (other.count / count), squares)
+        return Moments(count, self.mean + gap * (other.count / count), squares)
 
 
 class Regression(Task):
@@ -33,7 +33,7 @@ class Regression(Task):
     def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return matched(prediction, target, batched=self.batched)
 
-    def in_own_terms(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def for_user_metrics(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if not (scale := self.data.target_scale):
             return prediction, target
         mean, deviation = target.double().new_tensor([scale.mean, scale.deviation])
@@ -45,18 +45,18 @@ class Regression(Task):
         truth = target.cpu().double().reshape(-1, columns).numpy()
         errors = prediction.cpu().double().reshape(-1, columns).numpy() - truth
         mean = truth.mean(0)
-        spread = Spread(len(truth), mean, np.square(truth - mean).sum(0))
-        return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "spread": spread}
+        moments = Moments(len(truth), mean, np.square(truth - mean).sum(0))
+        return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "moments": moments}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         """As scikit-learn gives them: the plain average over the target's columns, in the data's own units."""
-        squared, spread = tally["squared"], tally["spread"]
-        varies = spread.squares > 0
-        unexplained = np.where(varies, squared / np.where(varies, spread.squares, 1), squared != 0)
+        squared, moments = tally["squared"], tally["moments"]
+        varies = moments.squares > 0
+        unexplained = np.where(varies, squared / np.where(varies, moments.squares, 1), squared != 0)
         scale = self.data.target_scale
         units = np.array(scale.deviation if scale else 1.0)
         return {
-            "mse": float((squared * units**2).mean() / spread.count),
-            "mae": float((tally["absolute"] * units).mean() / spread.count),
+            "mse": float((squared * units**2).mean() / moments.count),
+            "mae": float((tally["absolute"] * units).mean() / moments.count),
             "r2": float(1 - unexplained.mean()),
-        } | ({"mse_scaled": float(squared.mean() / spread.count)} if scale else {})
+        } | ({"mse_scaled": float(squared.mean() / moments.count)} if scale else {})

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Tally, Task, Witness, ratio
+from exptrain.tasks.base import Loss, Observer, Tally, Task, ratio
 
 _FOR_OWN_METRICS = ("prediction", "target")
 
@@ -17,19 +17,18 @@ class UserStep(Task):
     def default_loss(self) -> Callable[..., Tensor]:
         raise ConfigError("task.step must name a function step(model, batch).")
 
-    def loss(self, model: nn.Module, batch: Any, count: int) -> tuple[Tensor, float]:
+    def loss(self, model: nn.Module, batch: Any, count: int) -> Loss:
         values = self._step(model, batch)
         loss, weight = values.pop("loss"), float(values.pop("weight", count))
-        self.further = {name: _as_float(value) for name, value in _means(values).items() if _is_number(value)}
-        return loss, weight
+        return Loss(loss, weight, {name: _as_float(v) for name, v in _means(values).items() if _is_number(v)})
 
-    def measure(self, model: nn.Module, batch: Any, count: int, witness: Witness | None = None) -> Tally:
+    def measure(self, model: nn.Module, batch: Any, count: int, observer: Observer | None = None) -> Tally:
         values = self._step(model, batch)
         weight = float(values.pop("weight", count))
-        if witness:
+        if observer:
             if not all(isinstance(values.get(name), Tensor) for name in _FOR_OWN_METRICS):
                 raise ConfigError("For task.metrics, task.step must also return the tensors 'prediction' and 'target'.")
-            witness(*(values[name].detach().cpu() for name in _FOR_OWN_METRICS))
+            observer(*(values[name].detach().cpu() for name in _FOR_OWN_METRICS))
         means = _means(values)
         for name in (name for name, value in means.items() if not _is_number(value)):
             raise ConfigError(f"task.step returned {name!r}, which is not one number. Return its mean, or drop it.")

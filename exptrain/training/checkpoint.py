@@ -1,21 +1,21 @@
 """What a checkpoint holds, and when one is taken. None of it depends on the number of workers."""
 
-import dataclasses
 import time
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from exptrain.errors import ConfigError
 from exptrain.storage.events import Checkpoint, File
-from exptrain.strategies.base import Strategy
 from exptrain.training.progress import Progress, crossed
 from exptrain.training.weights import Weights, as_bytes, snapshot
 from exptrain.training.worker import Worker
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 held the optimizer's state by parameter name. Format 2 holds the optimizer's own `state_dict()`."""
 
 # After a validation a checkpoint is taken whenever that costs less than this share of the time.
 _CHEAP = 0.01
@@ -23,8 +23,17 @@ _CHEAP = 0.01
 Saved = dict[str, Any]
 
 
-def newest_whole(paths: list[Path], notes: list[str]) -> Saved | None:
-    """Of checkpoints that are listed newest first, the first that is undamaged."""
+class Stateful(Protocol):
+    """A part of a run that goes into the checkpoint. All ranks call both methods together; rank 0's state is saved."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+def newest_whole(paths: list[Path]) -> tuple[Saved | None, list[str]]:
+    """Of checkpoints that are listed newest first, the first that is undamaged. Also returns notes."""
+    notes = []
     for path in paths:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -35,45 +44,32 @@ def newest_whole(paths: list[Path], notes: list[str]) -> Saved | None:
         except Exception:
             notes.append(f"The checkpoint {path.name} is damaged, so the run goes back to the one before it.")
             continue
-        if found != FORMAT:
-            raise ConfigError(f"{path} has format {found}, and this exptrain reads format {FORMAT}. Upgrade it.")
-        return saved
+        if found not in range(1, FORMAT + 1):
+            raise ConfigError(f"{path} has format {found}, and this exptrain reads up to {FORMAT}. Upgrade it.")
+        return saved, notes
     if paths:
         raise ConfigError(
             f"Every checkpoint in {paths[0].parent} is damaged. best.pt is kept; to train on, start a new run."
         )
-    return None
+    return None, notes
 
 
 class Checkpointer:
-    def __init__(
-        self,
-        worker: Worker,
-        strategy: Strategy,
-        progress: Progress,
-        config: dict[str, Any],
-        chosen: Saved | None = None,
-    ) -> None:
-        """`chosen` is what was settled by the clock, and must stay so."""
-        self._chosen = chosen or {}
-        self._worker, self._strategy, self._progress, self._config = worker, strategy, progress, config
+    def __init__(self, worker: Worker, progress: Progress, parts: Mapping[str, Stateful], constants: Saved) -> None:
+        """Each of `parts` is saved under its name. `constants`, such as the config, are saved as they are."""
+        self._worker, self._progress, self._parts, self._constants = worker, progress, parts, constants
         self.best: Weights = {}
-        """On rank 0."""
+        """The weights of the best validation, on rank 0."""
         self._saved_step, self._saved_at, self._cost = progress.step, time.monotonic(), 0.0
 
     def restore(self, saved: Saved) -> None:
-        """All but the weights, which are loaded once, before the fork."""
-        worker, progress, schedule = self._worker, self._progress, self._strategy.optimization.schedule
-        self._saved_step = progress.step = saved["step"]
-        progress.validations = list(saved["validations"])
-        schedule.advance_to(progress.step - 1)
-        for value in progress.monitored:
-            schedule.observe(value)
-        self._strategy.load(saved["strategy"])
-        worker.meter.take_over(saved["meters"][worker.world.rank :: worker.world.size])
+        """All but the weights, which are loaded once, before the fork, and the progress."""
+        for name, part in self._parts.items():
+            if name in saved:
+                part.load_state_dict(saved[name])
         self.best = saved["best"]
         if self.best:  # The file may be from later than this checkpoint.
-            worker.report(File("best.pt", as_bytes(self.best)))
+            self._worker.report(File("best.pt", as_bytes(self.best)))
 
     def keep_as_best(self) -> None:
         if self._worker.leads:
@@ -81,7 +77,7 @@ class Checkpointer:
             self._worker.send(File("best.pt", as_bytes(self.best)))
 
     def is_due(self, *, validated: bool) -> bool:
-        """This rank's opinion; clocks differ."""
+        """By this rank's clock. The ranks may disagree."""
         trainer, elapsed = self._progress.trainer, time.monotonic() - self._saved_at
         return (
             elapsed > trainer.checkpoint_every_seconds
@@ -91,21 +87,11 @@ class Checkpointer:
 
     def save(self) -> None:
         began, worker, progress = time.monotonic(), self._worker, self._progress
-        self._strategy.settle()
-        state, meters = self._strategy.state(), worker.world.gather(dataclasses.asdict(worker.meter))
+        states = {name: part.state_dict() for name, part in self._parts.items()}
         if worker.leads:
             weights = snapshot(worker.job.model)
-            content = {
-                "format": FORMAT,
-                "config": self._config,
-                "chosen": self._chosen,
-                "step": progress.step,
-                "validations": progress.validations,
-                "weights": weights,
-                "best": self.best,
-                "strategy": state,
-                "meters": meters,
-            }
+            content = {"format": FORMAT, "weights": weights, "best": self.best} | self._constants | states
+            content |= {"step": progress.step, "validations": progress.validations}
             worker.send(Checkpoint(progress.step, as_bytes(content)))
             worker.send(File("last.pt", as_bytes(weights)))
         worker.world.barrier()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from exptrain.config import targets
 from exptrain.config.settings import Settings
+from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
 from exptrain.system.process import isolated
 
@@ -34,7 +35,7 @@ class Device:
 
     def upload(self, content: Any) -> Any:
         """Copies a batch on a stream of its own, while the GPU is still at the last step's backward pass."""
-        return _mapped(content, self._upload)
+        return _map_movable(content, self._upload)
 
     def _upload(self, value: Any) -> Any:
         if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested or value.requires_grad:
@@ -50,20 +51,19 @@ class Device:
 
 def moved(value: Any, device: torch.device) -> Any:
     """`value` with all its tensors on `device`. Those that are there already are not copied."""
-    return _mapped(value, lambda item: item.to(device))
+    return _map_movable(value, lambda item: item.to(device))
 
 
-def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
+def _map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
     """Graphs, packed sequences and the like have a `to` of their own, which may work in place."""
-    if callable(getattr(value, "to", None)):
-        return move(value if isinstance(value, Tensor) else copy.copy(value))
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_mapped(item, move) for item in value])
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        for name, item in value.items():
-            value[name] = _mapped(item, move)
-    return value
+
+    def is_movable(item: Any) -> bool:
+        return callable(getattr(item, "to", None))
+
+    def change(item: Any) -> Any:
+        return move(item if isinstance(item, Tensor) else copy.copy(item)) if is_movable(item) else item
+
+    return map_leaves(value, change, is_movable)
 
 
 def choose_device(settings: Settings) -> Device:

@@ -1,4 +1,4 @@
-"""Validation and testing, shared out over the ranks and exact to the sample."""
+"""Validation and testing, shared out over the ranks. Each sample counts exactly once."""
 
 import functools
 from collections.abc import Iterable
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from exptrain.tasks.base import Tally, add_tallies
-from exptrain.tasks.own_metrics import Evidence
-from exptrain.training.learner import pieces
+from exptrain.tasks.own_metrics import Observations
 from exptrain.training.worker import Worker
 
 
@@ -22,31 +21,33 @@ def evaluate(worker: Worker, part: str) -> dict[str, float] | None:
     if not len(rows):
         return {}
     mine = (rows[start : start + size] for start in range(world.rank * size, len(rows), world.size * size))
-    evidence = Evidence() if job.own_metrics else None
-    tallies = world.all_gather(measure(worker, part, mine, evidence))
+    observations = Observations() if job.own_metrics else None
+    tallies = world.all_gather(measure(worker, part, mine, observations))
     if None in tallies:
         return None
     metrics = job.task.metrics(functools.reduce(add_tallies, filter(None, tallies)))
-    if evidence:
-        of_ranks = world.gather(evidence)
+    if observations:
+        of_ranks = world.gather(observations)
         metrics |= world.broadcast(job.own_metrics.values(of_ranks) if worker.leads else {})
     return metrics
 
 
 @torch.no_grad()
-def measure(worker: Worker, part: str, requests: Iterable[Tensor], evidence: Evidence | None = None) -> Tally | None:
+def measure(
+    worker: Worker, part: str, requests: Iterable[Tensor], observations: Observations | None = None
+) -> Tally | None:
     """This rank's own tally of some batches, or None if the run was told to stop."""
     job = worker.job
     tally: Tally = {}
     job.model.eval()
     for batch in worker.feed.batches(part, 0, requests):
         row = int(batch.rows[0])
-        witness = functools.partial(job.own_metrics.note, evidence, row) if evidence else None
-        for content, count in pieces(job, batch, part, row):
+        observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
+        for content, count in batch.seeded_micro_batches(job.settings.seed, part, row):
             if worker.stop.signal:
                 return None
             with job.autocast():
-                tally = add_tallies(tally, job.task.measure(job.model, content, count, witness))
+                tally = add_tallies(tally, job.task.measure(job.model, content, count, observer))
             worker.world.pulse.beat()
     job.model.train()
     return tally

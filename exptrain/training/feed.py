@@ -1,16 +1,19 @@
 """Hands a worker its batches."""
 
-import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from exptrain import seeds
-from exptrain.training.job import Job
+from exptrain.config.settings import Settings
+from exptrain.data.base import Part
+from exptrain.data.loading.batches import BatchReader
+from exptrain.training.batching import Batching
+from exptrain.training.device import Device
 from exptrain.training.loaders import Loaders
 from exptrain.training.meter import Meter
 from exptrain.world.base import World
@@ -22,67 +25,80 @@ class Batch(NamedTuple):
     rows: Tensor
     content: Any
     """Collated, or a list of samples under `loader.collate=false`. None if there are no rows."""
+    is_collated: bool = True
     counts: tuple[int, ...] = ()
-    """Under `trainer.accumulate` the content is a list of smaller batches, of so many samples each."""
+    """Under `trainer.accumulate` the content is a list of micro-batches, of so many samples each."""
+
+    def seeded_micro_batches(self, seed: int, *stream: int | str) -> Iterator[tuple[Any, int]]:
+        """What the model takes at a time, and its number of samples. Random layers are seeded before each."""
+        if self.content is None:
+            return
+        named: Iterable[tuple[Any, int, tuple[int | str, ...]]]
+        if self.counts:
+            named = ((self.content[number], count, (*stream, number)) for number, count in enumerate(self.counts))
+        elif self.is_collated:
+            named = [(self.content, self.rows.numel(), stream)]
+        else:
+            samples = zip(self.rows.tolist(), self.content, strict=True)
+            named = ((sample, 1, (stream[0], self.epoch, row)) for row, sample in samples)
+        for content, count, name in named:
+            seeds.seed_everything(seeds.derive("layers", seed, *name))
+            yield content, count
 
 
 class Feed:
     """Made before the fork, so that all ranks share one copy of the epoch's order."""
 
-    def __init__(self, job: Job, world: World) -> None:
-        self._job, self._world = job, world
-        self._order = shared_zeros(len(job.data.train), dtype=torch.int64)
+    def __init__(
+        self,
+        settings: Settings,
+        train: Part,
+        readers: dict[str, BatchReader],
+        batching: Batching,
+        device: Device,
+        world: World,
+    ) -> None:
+        self._settings, self._train, self._readers = settings, train, readers
+        self._batching, self._device, self._world = batching, device, world
+        self._order = shared_zeros(len(train), dtype=torch.int64)
         self._loaders: Loaders | None = None
 
     def start_loaders(self, rank: int) -> None:
-        if self._job.settings.loader.workers:
-            self._loaders = Loaders(self._job.readers, self._job.settings.loader, rank)
+        if self._settings.loader.workers:
+            self._loaders = Loaders(self._readers, self._settings.loader, rank)
 
     def order(self, epoch: int) -> Tensor:
         """The training rows in this epoch's order. All ranks call it together."""
-        settings, train = self._job.settings, self._job.data.train
-        if not settings.trainer.shuffle:
-            return train.rows
+        if not self._settings.trainer.shuffle:
+            return self._train.rows
         if self._world.local_rank == 0:
-            self._order.copy_(train.shuffled(seeds.generator("order", settings.seed, epoch)))
+            self._order.copy_(self._train.shuffled(seeds.generator("order", self._settings.seed, epoch)))
         self._world.barrier()
         return self._order
 
     def batches(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None = None) -> Iterator[Batch]:
         """A batch for each tensor of rows, in order. Loaders draw on `requests` ahead of the caller."""
-        settings = self._job.settings
-        read = functools.partial(self._batches, part, epoch, meter)
-        return (
-            self._in_pieces(requests, read)
-            if settings.trainer.accumulate > 1 and settings.loader.collate
-            else read(requests)
-        )
+        if (most := self._settings.trainer.accumulate) == 1 or not self._settings.loader.collate:
+            yield from self._read(part, epoch, requests, meter)
+            return
+        cut, ahead = itertools.tee(rows.tensor_split(self._batching.parts(len(rows), most)) for rows in requests)
+        loaded = self._read(part, epoch, itertools.chain.from_iterable(ahead), meter)
+        for rows in cut:
+            micro_batches = list(itertools.islice(loaded, len(rows)))
+            whole = Batch(epoch, torch.cat(rows), [one.content for one in micro_batches], counts=tuple(map(len, rows)))
+            yield whole if len(rows) > 1 else micro_batches[0]
 
-    def _in_pieces(
-        self, requests: Iterable[Tensor], read: Callable[[Iterable[Tensor]], Iterator[Batch]]
-    ) -> Iterator[Batch]:
-        most, least = self._job.settings.trainer.accumulate, self._job.traits.least_share
-        cut, ahead = itertools.tee(rows.tensor_split(max(min(most, len(rows) // least), 1)) for rows in requests)
-        loaded = read(itertools.chain.from_iterable(ahead))
-        for pieces in cut:
-            batches = list(itertools.islice(loaded, len(pieces)))
-            whole = Batch(
-                batches[0].epoch, torch.cat(pieces), [batch.content for batch in batches], tuple(map(len, pieces))
-            )
-            yield whole if len(pieces) > 1 else batches[0]
-
-    def _batches(self, part: str, epoch: int, meter: Meter | None, requests: Iterable[Tensor]) -> Iterator[Batch]:
-        loaded = self._loaders.read(part, epoch, requests) if self._loaders else self._read(part, epoch, requests)
-        if (device := self._job.device).type != "cpu":
-            loaded = ((rows, device.upload(content)) for rows, content in loaded)
+    def _read(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None) -> Iterator[Batch]:
+        if self._loaders:
+            loaded = self._loaders.read(part, epoch, requests)
+        else:
+            loaded = ((rows, self._readers[part].read(rows, epoch) if rows.numel() else None) for rows in requests)
+        if self._device.type != "cpu":
+            loaded = ((rows, self._device.upload(content)) for rows, content in loaded)
         began = time.perf_counter()
         for rows, content in loaded:
             if meter:
                 meter.load_s += time.perf_counter() - began
             self._world.pulse.beat()
-            yield Batch(epoch, rows, content)
+            yield Batch(epoch, rows, content, self._settings.loader.collate)
             began = time.perf_counter()
-
-    def _read(self, part: str, epoch: int, requests: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:
-        reader = self._job.readers[part]
-        return ((rows, reader.read(rows, epoch) if rows.numel() else None) for rows in requests)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +23,14 @@ from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.own_metrics import OwnMetrics
+from exptrain.training.batching import Batching
 from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
+from exptrain.training.feed import Feed
+from exptrain.training.optim.optimization import Optimization
+from exptrain.training.optim.param_groups import OptimizerFactory
+from exptrain.training.optim.schedule import ScheduleFactory
 from exptrain.training.prepare.fine_tuning import freeze
+from exptrain.world.base import World
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Traits:
     overlapping_weights: bool = False
     """Whether two parameters are views of the same memory, which ties them."""
     moving: tuple[str, ...] = ()
-    """The frozen parameters that the model changes itself, such as a moving average. They are merged as buffers."""
+    """The frozen parameters that the model updates itself, as an EMA teacher's. They are merged like buffers."""
     least_share: int = 1
     """The fewest samples that a rank's share of a batch may have: 2 with BatchNorm."""
     least_batch: int = 1
@@ -64,6 +71,7 @@ class Job:
     readers: dict[str, BatchReader]
     traits: Traits = Traits()
     notes: list[str] = field(default_factory=list)
+    """What the user should know about how the data and the model were prepared."""
     device: Device = field(default_factory=Device)
     own_metrics: OwnMetrics = field(default_factory=lambda: OwnMetrics({}))
 
@@ -96,15 +104,31 @@ class Job:
     def batch_size_of(self, part: str) -> int:
         return (part != "train" and self.data.evaluation_batch_size) or self.settings.trainer.batch_size
 
+    @functools.cached_property
+    def batching(self) -> Batching:
+        return Batching(self.settings.trainer.batch_size, self.traits.least_batch, self.traits.least_share)
+
     def count_batches(self, samples: int) -> int:
-        full, rest = divmod(samples, self.settings.trainer.batch_size)
-        return max(full + (rest >= self.traits.least_batch), 1)
+        return self.batching.count(samples)
 
     def batch_rows(self, order: Tensor, index: int) -> Tensor:
-        """The rows of an epoch's batch. The last one takes all that remain."""
-        size = self.settings.trainer.batch_size
-        is_last = index == self.count_batches(order.shape[0]) - 1
-        return order[index * size : None if is_last else (index + 1) * size]
+        return self.batching.rows(order, index)
+
+    def feed(self, world: World) -> Feed:
+        return Feed(self.settings, self.data.train, self.readers, self.batching, self.device, world)
+
+    def optimizer_factory(self) -> OptimizerFactory:
+        spec, trainer = self.settings.optimizer, self.settings.trainer
+        fuse = not self.traits.sparse_gradients and not self.traits.changes_own_weights
+        return OptimizerFactory(
+            spec, self.trainable(), trainer.clip_grad_norm, speedups=trainer.speedups, may_fuse=fuse
+        )
+
+    def schedule_factory(self, steps_per_epoch: int) -> ScheduleFactory:
+        return ScheduleFactory(self.settings.scheduler, self.settings.trainer, steps_per_epoch, self.traits.mode)
+
+    def optimization(self, steps_per_epoch: int) -> Optimization:
+        return Optimization(self.trainable(), self.optimizer_factory(), self.schedule_factory(steps_per_epoch))
 
 
 def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
@@ -126,7 +150,7 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
     if isinstance(model, nn.Module):
         refuse_unless_on_cpu(model)
     model = in_precision(model, settings)
-    _make_our_own(model)
+    _unshare(model)
     if any(is_lazy(tensor) for tensor in model.parameters()):
         with targets.blamed_on("Initialising the model's lazy layers"), torch.no_grad():
             batch = readers["train"].read(data.train.rows[:2], epoch=-1)
@@ -155,8 +179,8 @@ def in_precision(model: Any, settings: Settings) -> nn.Module:
     return model.double() if settings.trainer.precision == "fp64" else model.float()
 
 
-def _make_our_own(model: nn.Module) -> None:
-    """The fork has copied the caller's model, except what the caller had put in shared memory."""
+def _unshare(model: nn.Module) -> None:
+    """The fork has copied the caller's model, except for tensors in shared memory. This copies those."""
     model.zero_grad()
     for tensor in (*model.parameters(), *model.buffers()):
         if not is_lazy(tensor) and not tensor.is_sparse and tensor.is_shared():

@@ -1,5 +1,6 @@
 """What one rank has trained on, and where its time went."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +29,14 @@ class Meter:
     further: Sums = field(default_factory=dict)
     """Likewise, of the other values that `task.step` returned."""
 
-    def take_over(self, saved: list[dict[str, Any]]) -> None:
-        """Goes on from this rank's saved meter, which is first, and counts the samples of ranks that are gone."""
+    def add(self, samples: int, loss: float, weight: float, further: Mapping[str, float]) -> None:
+        """`loss` is a sum, and the `further` values are means."""
+        self.samples, self.loss, self.weight = self.samples + samples, self.loss + loss, self.weight + weight
+        if further and weight:
+            self.further = summed([self.further, {name: (value * weight, weight) for name, value in further.items()}])
+
+    def restore(self, saved: list[dict[str, Any]]) -> None:
+        """Restores this rank's meter, the first in `saved`. The others are those of ranks that no longer exist."""
         if saved:
             self.load_s, self.wait_s, self.train_s = (saved[0][name] for name in ("load_s", "wait_s", "train_s"))
         self.samples, self.loss, self.weight = (sum(m[name] for m in saved) for name in ("samples", "loss", "weight"))

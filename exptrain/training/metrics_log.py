@@ -1,11 +1,12 @@
 """Gathers the ranks' losses and times, and reports them to the runner."""
 
+import dataclasses
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from exptrain.storage.events import Metrics, Standing, Tick
-from exptrain.strategies.base import Strategy
 from exptrain.training.meter import Meter, summed
 from exptrain.training.progress import Progress, crossed
 from exptrain.training.worker import Worker
@@ -14,13 +15,21 @@ _TICK_SECONDS = 0.5
 
 
 class MetricsLog:
-    def __init__(self, worker: Worker, strategy: Strategy, progress: Progress) -> None:
-        self._worker, self._strategy, self._progress = worker, strategy, progress
-        self._logged_step, self._ticked_at = progress.step, 0.0
+    def __init__(self, worker: Worker, progress: Progress, further: Callable[[], dict[str, float]]) -> None:
+        """`further` gives the values that are logged beside the losses, such as the learning rate."""
+        self._worker, self._progress, self._further = worker, progress, further
+        self._logged_step, self._ticked_at, self._samples, self._seconds = progress.step, 0.0, 0, 0.0
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return self._worker.world.gather(dataclasses.asdict(self._worker.meter))
+
+    def load_state_dict(self, meters: list[dict[str, Any]]) -> None:
+        worker = self._worker
+        worker.meter.restore(meters[worker.world.rank :: worker.world.size])
         self._samples, self._seconds = _totals(worker.world.gather(worker.meter))
 
     def timed(self, rounds: Iterator[int]) -> Iterator[int]:
-        """`rounds`, with the time inside them on the meter."""
+        """Passes `rounds` through, and adds the time spent inside them to the meter."""
         meter, world = self._worker.meter, self._worker.world
         began, waited = time.perf_counter(), world.waited
         for step in rounds:
@@ -39,7 +48,7 @@ class MetricsLog:
         if not ends_epoch and not crossed(self._logged_step, progress.step, progress.trainer.log_every_steps):
             return
         meters = worker.world.gather(worker.meter)
-        values = self._strategy.optimization.schedule.rates()
+        values = self._further()
         if weight := sum(meter.weight for meter in meters):
             values["train/loss"] = sum(meter.loss for meter in meters) / weight
         further = summed([meter.further for meter in meters])
@@ -48,7 +57,7 @@ class MetricsLog:
         samples, seconds = _totals(meters)
         if seconds > self._seconds:
             values["perf/samples_per_s"] = (samples - self._samples) / (seconds - self._seconds)
-        self.metrics(values | self._strategy.metrics())
+        self.metrics(values)
         worker.meter.loss = worker.meter.weight = 0.0
         worker.meter.further = {}
         self._logged_step, self._samples, self._seconds = progress.step, samples, seconds
@@ -58,7 +67,8 @@ class MetricsLog:
             named = {prefix + name: value for name, value in values.items()}
             self._worker.report(Metrics(self._progress.step, self._progress.epoch, named))
 
-    def standing(self) -> None:
+    def summary(self) -> None:
+        """Brings summary.json up to date."""
         if self._worker.world.hosts > 1:
             for event in itertools.chain(*self._worker.world.gather(self._worker.unsent())):
                 self._worker.send(event)

@@ -9,8 +9,8 @@ from torch import Tensor
 from exptrain.system.flags import StopFlag
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
-from exptrain.training.learner import Learner
 from exptrain.training.meter import Meter
+from exptrain.training.step import Gradients
 from exptrain.world.base import World
 
 
@@ -19,18 +19,24 @@ class Worker:
     job: Job
     world: World
     feed: Feed
-    learner: Learner
+    gradients: Gradients
     meter: Meter
     stop: StopFlag
     send: Callable[[Any], None]
     """Sends an event to the runner."""
     unsent: Callable[[], list[Any]] = list
-    """On a host without the folder: takes the events that wait for rank 0 to send them."""
+    """On a host without the run's folder: takes the events that wait for rank 0 to send them."""
 
     @classmethod
     def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":
         meter = Meter()
-        return cls(job, world, feed, Learner(job, meter, world.pulse), meter, stop, send)
+        gradients = Gradients(job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse)
+        return cls(job, world, feed, gradients, meter, stop, send)
+
+    @property
+    def learner(self) -> Gradients:
+        """Another name for `gradients`, which users' strategies have."""
+        return self.gradients
 
     @property
     def leads(self) -> bool:

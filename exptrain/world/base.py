@@ -1,4 +1,4 @@
-"""The interface of a world, which is also the world of one rank: there, collectives do nothing."""
+"""The collectives between a run's ranks. This base class is the world of one rank, where they do nothing."""
 
 import pickle
 from typing import TypeVar
@@ -34,7 +34,7 @@ class World:
     def sum(self, tensor: torch.Tensor) -> None:
         """Replaces a contiguous tensor with its sum over the ranks, the same bits on each."""
 
-    def spread(self, tensor: torch.Tensor) -> None:
+    def broadcast_tensor(self, tensor: torch.Tensor) -> None:
         """Replaces a contiguous tensor with rank 0's."""
         if self.rank:
             tensor.zero_()
@@ -65,7 +65,7 @@ class World:
 
 
 def share(count: int, rank: int, ranks: int) -> slice:
-    """A rank's run of `count` things. Spare ones go to the first ranks."""
+    """A rank's slice of `count` items. The first ranks get one more where they do not divide evenly."""
     each, spare = divmod(count, ranks)
     start = rank * each + min(rank, spare)
     return slice(start, start + each + (rank < spare))

@@ -84,15 +84,15 @@ class Gloo(World):
 class GlooWorld(Gloo):
     """On one machine. A TCPStore, and gloo left to itself, would listen on the network."""
 
-    def __init__(self, size: int, meeting_file: Path) -> None:
+    def __init__(self, size: int, rendezvous_file: Path) -> None:
         super().__init__(size)
-        self._meeting_file = meeting_file
-        meeting_file.unlink(missing_ok=True)
+        self._rendezvous_file = rendezvous_file
+        rendezvous_file.unlink(missing_ok=True)
 
     def join(self, rank: int, pulse: Pulse) -> None:
         super().join(rank, pulse)
         # Later groups, such as NCCL's, open the store again, when only this descriptor still leads to it.
-        descriptor = os.open(self._meeting_file, os.O_RDWR | os.O_CREAT, 0o600)
-        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(self._meeting_file)
+        descriptor = os.open(self._rendezvous_file, os.O_RDWR | os.O_CREAT, 0o600)
+        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(self._rendezvous_file)
         self._connect(dist.FileStore(path, self.size), LOOPBACK)
-        self._meeting_file.unlink(missing_ok=True)
+        self._rendezvous_file.unlink(missing_ok=True)

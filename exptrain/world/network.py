@@ -38,7 +38,7 @@ class NetworkWorld(Gloo):
 
 
 class TwoLevelWorld(World):
-    """The ranks of a host merge among themselves, and its first rank speaks for them on the network."""
+    """The ranks of a host merge among themselves, and only its first rank uses the network."""
 
     transport = "shm+gloo"
 
@@ -61,7 +61,7 @@ class TwoLevelWorld(World):
     def sum(self, tensor: torch.Tensor) -> None:
         self._local.sum(tensor)
         self._across.sum(tensor)
-        self._local.spread(tensor)
+        self._local.broadcast_tensor(tensor)
         self._add_up_waits()
 
     def any(self, bits: int) -> int:

@@ -52,7 +52,7 @@ class SharedMemoryWorld(World):
             self.barrier()
             chunk.copy_(total[: len(chunk)])
 
-    def spread(self, tensor: torch.Tensor) -> None:
+    def broadcast_tensor(self, tensor: torch.Tensor) -> None:
         total = self._total.view(tensor.dtype)
         for chunk in tensor.view(-1).split(len(total)):
             self.barrier()

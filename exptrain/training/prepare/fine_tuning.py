@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from exptrain.config.settings import Trainer
 from exptrain.config.targets import blamed_on
 from exptrain.data.paths import existing
 from exptrain.errors import ConfigError
 from exptrain.training.names import matching, picked
+from exptrain.training.torch_internals import is_batch_norm
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")  # DDP's, torch.compile's, and usual in Lightning.
@@ -46,7 +46,7 @@ def freeze(model: nn.Module, trainer: Trainer) -> str:
     for tensor in frozen:
         tensor.requires_grad_(False)
     for name, layer in model.named_modules():
-        if not isinstance(layer, _BatchNorm) or not layer.track_running_stats:
+        if not is_batch_norm(layer) or not layer.track_running_stats:
             continue
         mean = [f"{name}.running_mean"]
         is_named = matching(mean, trainer.freeze) - matching(mean, trainer.unfreeze)

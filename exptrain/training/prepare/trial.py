@@ -1,16 +1,13 @@
-"""One step on a few samples in a throwaway process: it finds mistakes early, and what the model allows."""
+"""A trial step on a few samples, in a throwaway process. It finds mistakes early, and the model's traits."""
 
 import contextlib
 import dataclasses
 import functools
-import importlib
 import itertools
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from exptrain import seeds
 from exptrain.config.targets import blamed_on
@@ -18,30 +15,28 @@ from exptrain.data.loading.generators import generators_of
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated
-from exptrain.tasks.own_metrics import Evidence
+from exptrain.tasks.own_metrics import Observations
 from exptrain.training.device import count_gpus
 from exptrain.training.job import Job, Traits
-from exptrain.training.optim.optimization import Optimization
-from exptrain.training.optim.param_groups import check_groups
 from exptrain.training.prepare.fine_tuning import is_frozen
 from exptrain.training.speedups import convolutions
+from exptrain.training.torch_internals import has_loaded_dynamo, is_batch_norm, load_dynamo
 
 _SAMPLES, _SAMPLES_FOR_METRICS = 3, 16
 _ROUNDING = {"fp32": 0.02, "bf16": 0.3}
 """Two sets of gradients that differ by more than this share are not those of one model."""
 
 
-def tried(job: Job) -> Job:
-    """The job with its traits known, and its convolutions in channels-last order if they bear it."""
-    _check_validation_is_there(job)
-    _check_device(job)
-    traits, streams, needs_dynamo = isolated(
-        lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, "torch._dynamo" in sys.modules)
+def with_traits(job: Job) -> Job:
+    """The job with its traits known. Its convolutions are sped up if a trial step then gives the same gradients."""
+    notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job)]
+    traits, generators, needs_dynamo = isolated(
+        lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, has_loaded_dynamo())
     )
     if needs_dynamo:
-        importlib.import_module("torch._dynamo")  # Once here, not in each rank.
+        load_dynamo()
     for name, reader in job.readers.items():
-        reader.drawn_from = streams[name]
+        reader.drawn_from = generators[name]
     if traits.least_batch > 1 and not job.settings.loader.collate:
         raise ConfigError("The model's BatchNorm needs 2 samples at a time, and loader.collate=false gives it one.")
     if traits.least_batch > min(job.settings.trainer.batch_size, len(job.data.train)):
@@ -53,50 +48,49 @@ def tried(job: Job) -> Job:
         )
     if len(job.trainable()) < len(list(job.model.parameters())):
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
-    if not traits.overlapping_weights and _bears_channels_last(job):
+    if not traits.overlapping_weights and _allows_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
-    if job.settings.trainer.channels_last and not job.settings.trainer.compile:
+    if job.settings.trainer.channels_last and job.settings.trainer.speedups and not job.settings.trainer.compile:
         convolutions.pool_first(job.model)
-    return dataclasses.replace(job, traits=traits)
+    return dataclasses.replace(job, traits=traits, notes=notes)
 
 
 def draws_random_numbers(job: Job) -> bool:
     def attempt() -> bool:
         batch, count = _first_batch(job, "train")
-        streams = generators_of(job.model).values()
-        before = [stream.state() for stream in streams]
+        generators = generators_of(job.model).values()
+        before = [generator.state() for generator in generators]
         with contextlib.suppress(Exception):  # What fails only in training is reported by the rank that meets it.
             job.task.loss(job.model.train(), batch, count)
-        return [stream.state() for stream in streams] != before
+        return [generator.state() for generator in generators] != before
 
     return isolated(attempt)
 
 
-def _check_validation_is_there(job: Job) -> None:
+def _check_validation_is_there(job: Job) -> list[str]:
     if len(job.data.val):
-        return
+        return []
     if job.settings.trainer.patience:
         raise ConfigError("trainer.patience needs a validation part. Raise split.val.")
     if job.settings.trainer.monitor != "val/loss":
         raise ConfigError("trainer.monitor needs a validation part. Raise split.val.")
     if job.settings.scheduler.interval == "validation":
         raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
-    job.notes.append("There is no validation part, so the last model counts as the best.")
+    return ["There is no validation part, so the last model counts as the best."]
 
 
-def _check_device(job: Job) -> None:
+def _check_device(job: Job) -> list[str]:
     if job.device.gpus:
         count = count_gpus(required=True)  # Again, since building the model or the data may have started CUDA.
-        job.notes.append(f"Training on CUDA. This host has {count} GPU{'s' * (count > 1)}.")
-    elif job.settings.trainer.device == "auto":
-        job.notes.append("trainer.device=auto chose the CPU.")
+        return [f"Training on CUDA. This host has {count} GPU{'s' * (count > 1)}."]
+    return ["trainer.device=auto chose the CPU."] if job.settings.trainer.device == "auto" else []
 
 
 def _try_step(job: Job) -> Traits:
     weights = job.trainable()
-    before = _signs_of(weights)
-    norms = [module for module in job.model.modules() if isinstance(module, _BatchNorm) and not is_frozen(module)]
+    before = _checksums(weights)
+    norms = [module for module in job.model.modules() if is_batch_norm(module) and not is_frozen(module)]
     values_per_sample: list[int] = []
     for norm in norms:
         norm.register_forward_pre_hook(lambda _, inputs: values_per_sample.append(inputs[0][0, 0].numel()))
@@ -106,7 +100,7 @@ def _try_step(job: Job) -> Traits:
     traits = Traits(
         sparse_gradients=any(tensor.grad is not None and tensor.grad.is_sparse for tensor in weights.values())
         or any(getattr(module, "sparse", None) is True for module in job.model.modules()),
-        changes_own_weights=_signs_of(weights) != before
+        changes_own_weights=_checksums(weights) != before
         or any(getattr(module, "max_norm", None) for module in job.model.modules()),
         overlapping_weights=_overlap(job.model),
         sample_bytes=_sample_bytes(job),
@@ -115,8 +109,8 @@ def _try_step(job: Job) -> Traits:
         mode=_mode(job, _metric_names(job)),
     )
     steps = job.count_batches(len(job.data.train))
-    check_groups(job.settings)
-    optimization = Optimization(dataclasses.replace(job, traits=traits), weights, steps)
+    job.optimizer_factory().check_groups()
+    optimization = dataclasses.replace(job, traits=traits).optimization(steps)
     with blamed_on("A trial step of the optimizer"):
         optimization.step()
     kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
@@ -152,16 +146,16 @@ def _overlap(model: nn.Module) -> bool:
 
 def _moving_frozen(job: Job) -> tuple[str, ...]:
     frozen = {name: tensor for name, tensor in job.model.named_parameters() if not tensor.requires_grad}
-    before = _signs_of(frozen)
+    before = _checksums(frozen)
     for tensor in job.trainable().values():
         tensor.detach().mul_(1.01)  # An average of weights that have not moved yet would not move either.
     job.model.train()
     with contextlib.suppress(ConfigError):  # What fails only in training is reported by the rank that meets it.
         _backward(job)
-    return tuple(name for name, old, new in zip(frozen, before, _signs_of(frozen), strict=True) if old != new)
+    return tuple(name for name, old, new in zip(frozen, before, _checksums(frozen), strict=True) if old != new)
 
 
-def _signs_of(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
+def _checksums(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
     """Enough to notice a change, without the memory for a copy."""
     return [(tensor.data_ptr(), repr(tensor.detach().sum().item())) for tensor in weights.values()]
 
@@ -177,7 +171,7 @@ def _backward(job: Job) -> None:
     batch, count = _first_batch(job, "train")
     with blamed_on("A trial of the model on the first samples"):
         with job.autocast():
-            loss, weight = job.task.loss(job.model, batch, count)
+            loss, weight, _ = job.task.loss(job.model, batch, count)
         if weight and loss.requires_grad:
             loss.backward()
 
@@ -195,12 +189,12 @@ def _metric_names(job: Job) -> list[str]:
 
 def _own_metric_names(job: Job, part: str) -> list[str]:
     def names_on(rows: Tensor) -> list[str]:
-        witness = functools.partial(job.own_metrics.note, evidence := Evidence(), 0)
+        observer = functools.partial(job.own_metrics.observe, observations := Observations(), 0)
         for some in rows.split(max(job.batch_size_of(part) // job.settings.trainer.accumulate, 1)):
             batch = job.readers[part].read(some, epoch=-1)
             for piece in [batch] if job.settings.loader.collate else batch:
-                job.task.measure(job.model, piece, len(some), witness)
-        return list(job.own_metrics.values([evidence]))
+                job.task.measure(job.model, piece, len(some), observer)
+        return list(job.own_metrics.values([observations]))
 
     rows = getattr(job.data, part).rows
     try:
@@ -224,7 +218,7 @@ def _mode(job: Job, names: list[str]) -> str:
     return mode
 
 
-def _bears_channels_last(job: Job) -> bool:
+def _allows_channels_last(job: Job) -> bool:
     """oneDNN is much faster in this order, but a model's own `x.view(…)` may fail on it, or `as_strided` err."""
 
     def gradients() -> list[Tensor]:
@@ -244,9 +238,9 @@ def _bears_channels_last(job: Job) -> bool:
         )
 
     trainer = job.settings.trainer
-    if not trainer.channels_last or trainer.precision == "fp64" or not convolutions.weights_of(job.model):
+    if not (trainer.channels_last and trainer.speedups) or trainer.precision == "fp64":
         return False
     try:
-        return isolated(attempt)
+        return bool(convolutions.weights_of(job.model)) and isolated(attempt)
     except ChildFailed:
         return False

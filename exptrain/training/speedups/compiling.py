@@ -7,13 +7,12 @@ import shutil
 import torch
 
 from exptrain.errors import ConfigError, suggest
-from exptrain.training.job import Job
 
 
-def backend_for(job: Job) -> str | None:
-    """Before the fork: checks what was asked for."""
-    if not (asked := job.settings.trainer.compile):
-        return None
+def backend_for(asked: bool | str) -> tuple[str | None, list[str]]:
+    """Before the fork: checks what was asked for. Also returns notes."""
+    if not asked:
+        return None, []
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Else each rank starts a process for every core.
     dynamo = importlib.import_module("torch._dynamo")
     dynamo.config.suppress_errors = True  # What cannot be compiled runs as it is, and the rank's log says why.
@@ -21,7 +20,5 @@ def backend_for(job: Job) -> str | None:
     if backend not in known:
         raise ConfigError(f"trainer.compile={asked}: should be true, false or a backend. {suggest(backend, known)}")
     if backend == "inductor" and not shutil.which(os.environ.get("CXX", "g++")):
-        job.notes.append("trainer.compile needs a C++ compiler, as g++ or in CXX. The model runs as it is.")
-        return None
-    job.notes.append("The first step compiles the model, which may take minutes and counts as training.")
-    return backend
+        return None, ["trainer.compile needs a C++ compiler, as g++ or in CXX. The model runs as it is."]
+    return backend, ["The first step compiles the model, which may take minutes and counts as training."]

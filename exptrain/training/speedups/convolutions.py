@@ -1,4 +1,8 @@
-"""Faster ways to the same 2-D convolutions on a CPU. They follow fixed rules, so a run repeats to the bit."""
+"""Faster 2-D convolutions on a CPU, with the same values up to rounding.
+
+`speed_up` applies if a trial step gives the same gradients, and `pool_first` to layers without hooks.
+They follow fixed rules, so a run repeats to the bit.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from exptrain.training.hooks import is_watched
+from exptrain.training.torch_internals import has_hooks
 
 # Up to this many outputs a channel, oneDNN's backward pass is 1.5 to 20 times slower than one matrix product.
 _MOST_PATCHES = 4
@@ -24,7 +28,7 @@ def speed_up(model: nn.Module, *, on_cpu: bool = True) -> None:
     """Channels-last order, and a matrix product where the map has shrunk to a few pixels."""
     for weight in weights_of(model):
         weight.data = weight.data.to(memory_format=torch.channels_last)
-    for layer in model.modules() if on_cpu else ():
+    for layer in model.modules() if on_cpu and hasattr(nn.Conv2d, "_conv_forward") else ():
         if type(layer) is nn.Conv2d and _is_plain(layer) and layer.weight.numel() >= _LEAST_WEIGHTS:
             layer._conv_forward = functools.partial(_convolve, layer)  # type: ignore[method-assign]
 
@@ -58,7 +62,7 @@ def _reordered(sequence: nn.Sequential) -> list[Callable[[Tensor], Tensor]]:
         source, relu, pooling = three = layers[index - 2 : index + 1]
         follows_convolution = type(relu) is nn.ReLU and type(source) in (nn.Conv2d, nn.BatchNorm2d)
         is_plain_pooling = type(pooling) is nn.MaxPool2d and not pooling.return_indices
-        if follows_convolution and is_plain_pooling and not any(map(is_watched, three)):
+        if follows_convolution and is_plain_pooling and not any(map(has_hooks, three)):
             steps[index - 1 : index + 1] = pooling, _rectified
     return steps
 

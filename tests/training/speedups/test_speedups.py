@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exptrain
-from exptrain.config.compose import Composer
-from exptrain.training.chain import Chain
-from exptrain.training.job import build_job
 from exptrain.training.speedups import convolutions
 from tests import mine, plain
 from tests.harness import ROOT, STRATEGIES, assert_close, own, refusal, train
@@ -101,9 +98,8 @@ def perceptron(kind="plain"):
 
 
 @pytest.mark.parametrize("kind", ["plain", "tied", "frozen", "hooked", "clamped"])
-def test_only_a_plain_perceptron_goes_without_autograd_and_all_give_plain_pytorchs_weights(kind):
+def test_perceptrons_give_plain_pytorchs_weights(kind):
     words = *own(), f"model._target_={__name__}.perceptron", f"model.kind={kind}", "trainer.clip_grad_norm=0.2"
-    assert bool(Chain.of(build_job(Composer().compose(words).config.settings, {}))) == (kind == "plain")
     expected = plain.fit(plain.fresh(perceptron, kind=kind), mine.Points(), clip=0.2)
     for strategy in ("single", "ddp_cpu", "gloo") if kind == "plain" else ("single",):
         assert_close(train(*words, *STRATEGIES[strategy]).weights(), expected)

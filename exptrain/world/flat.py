@@ -13,7 +13,7 @@ ALIGNMENT = 16
 """Elements. Tensors and slices start on cache lines, so no two ranks write to one."""
 
 
-class Layout:
+class FlatLayout:
     """Where each of some tensors lies in a flat buffer. Each keeps its order in memory, such as channels-last."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -37,7 +37,7 @@ def flat_zeros_like(
     views: dict[int, Tensor] = {}
     for dtype in dict.fromkeys(map(dtype_of, tensors)):
         indices = [index for index, tensor in enumerate(tensors) if dtype_of(tensor) == dtype]
-        layout = Layout([tensors[index] for index in indices])
+        layout = FlatLayout([tensors[index] for index in indices])
         buffers.append(torch.zeros(layout.size, dtype=dtype, device=tensors[0].device))
         views.update(zip(indices, layout.views(buffers[-1]), strict=True))
     return buffers, [views[index] for index in range(len(tensors))]
@@ -45,7 +45,7 @@ def flat_zeros_like(
 
 def move_to_shared_memory(tensors: Sequence[Tensor]) -> Tensor:
     """Moves tensors of one type into one buffer that forked processes share, and returns the buffer."""
-    layout = Layout(tensors)
+    layout = FlatLayout(tensors)
     flat = shared_zeros(layout.size, dtype=tensors[0].dtype)
     for tensor, view in zip(tensors, layout.views(flat), strict=True):
         tensor.data = view.copy_(tensor.data)

@@ -1,0 +1,136 @@
+"""A faster merge and update: one copy of the weights in shared memory, of which each rank updates a slice.
+
+A rank writes its gradient to a row of its own, then sums its slice of all the rows and steps that. So its work
+does not grow with the number of ranks, and the optimizer's state is held once. `applies` says when this can be used.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exptrain.training.optim.optimization import Optimization, OptimizerState, state_by_name
+from exptrain.training.optim.param_groups import OptimizerFactory
+from exptrain.training.optim.schedule import ScheduleFactory
+from exptrain.training.speedups.optimizer import is_stock
+from exptrain.world.base import World, share
+from exptrain.world.flat import ALIGNMENT, Addresses, FlatLayout, move_to_shared_memory
+from exptrain.world.memory import shared_zeros
+
+
+def applies(weights: list[Any], factory: OptimizerFactory, ranks: int) -> bool:
+    """The caller also makes sure that gradients are dense, and that only the optimizer changes the weights."""
+    return (
+        factory.speedups
+        and is_stock(factory.kind)
+        and all(tensor.dtype == weights[0].dtype and tensor.is_floating_point() for tensor in weights)
+        and sum(tensor.numel() for tensor in weights) >= ALIGNMENT * ranks
+    )
+
+
+class SharedWeights:
+    """Made before the fork."""
+
+    def __init__(self, named: Mapping[str, Tensor], ranks: int) -> None:
+        self.names, self.tensors = list(named), list(named.values())
+        self.layout = FlatLayout(self.tensors)
+        self.flat = move_to_shared_memory(self.tensors)
+        self.addresses = Addresses(self.tensors)
+        self.gradients = shared_zeros(ranks, self.layout.size, dtype=self.flat.dtype)
+        # For each rank: the weight of its loss, and whether it left any parameter unused; then which ones it used.
+        self.headers = shared_zeros(ranks, ALIGNMENT, dtype=torch.float64).numpy()[:, :2]
+        self.used = shared_zeros(ranks, len(self.tensors), dtype=torch.bool).numpy()
+
+
+class SlicedOptimization(Optimization):
+    """An optimizer over this rank's slice. Its state is saved and loaded as that of the whole parameters."""
+
+    def __init__(
+        self, shared: SharedWeights, world: World, factory: OptimizerFactory, schedules: ScheduleFactory
+    ) -> None:
+        self._shared, self._world = shared, world
+        blocks, row = share(shared.layout.size // ALIGNMENT, world.rank, world.size), shared.gradients[world.rank]
+        mine = slice(blocks.start * ALIGNMENT, blocks.stop * ALIGNMENT)
+        self._my_views = shared.layout.views(row)
+        self._total = row[mine]  # No other rank reads this part of our row.
+        self._others = [shared.gradients[other, mine] for other in range(world.size) if other != world.rank]
+
+        self._spans: dict[int, slice] = {}
+        """For each parameter that reaches into our slice, which of its elements do."""
+        self._segments: list[tuple[int, Tensor, Tensor]] = []
+        for index, start in enumerate(shared.layout.starts):
+            low, high = max(start, mine.start), min(start + shared.tensors[index].numel(), mine.stop)
+            if low < high:
+                self._spans[index] = slice(low - start, high - start)
+                self._segments.append((index, shared.flat[low:high], row[low:high]))
+        super().__init__({shared.names[index]: segment for index, segment, _ in self._segments}, factory, schedules)
+
+    def merge(self, weight: float) -> float:
+        self._publish(weight)
+        self._world.barrier()
+        for other in self._others:
+            self._total.add_(other)
+        weights, incomplete = self._shared.headers.T.tolist()
+        used: Any = self._shared.used.any(0) if all(incomplete) else None
+        for index, segment, gradient in self._segments:
+            segment.grad = gradient if used is None or used[index] else None
+        return sum(weights)  # type: ignore[no-any-return]
+
+    def step(self, factor: float = 1.0) -> None:
+        if self.factory.clip_norm:
+            factor *= min(self.factory.clip_norm / (factor * self._norm() + 1e-6), 1.0)
+        if factor != 1.0:
+            self._total.mul_(factor)
+        self._step()
+        self._world.barrier()
+
+    def state(self) -> OptimizerState:
+        """On rank 0."""
+        states = self._world.gather(super().state())
+        by_rank, tensors = [state_by_name(state) or {} for state in states], {}
+        for index, name in enumerate(self._shared.names):
+            if slices := [kept[name] for kept in by_rank if kept.get(name)]:
+                tensors[name] = {key: self._joined(index, [kept[key] for kept in slices]) for key in slices[0]}
+        return {"tensors": tensors, "groups": states[0]["state_dict"]["param_groups"] if states else []}
+
+    def load(self, state: OptimizerState) -> None:
+        names, whole = self._shared.names, state_by_name(state) or {}
+        tensors = {
+            names[index]: {key: self._cut(index, key, value) for key, value in whole[names[index]].items()}
+            for index in self._spans
+            if names[index] in whole
+        }
+        super().load({"tensors": tensors, "groups": state.get("groups") or state["state_dict"]["param_groups"]})
+
+    def _publish(self, weight: float) -> None:
+        shared, rank = self._shared, self._world.rank
+        shared.addresses.check()
+        gradients: list[Any] = [tensor.grad for tensor in shared.tensors]
+        is_complete = all(gradient is not None and not gradient.is_sparse for gradient in gradients)
+        if is_complete and hasattr(torch, "_foreach_copy_"):
+            torch._foreach_copy_(self._my_views, gradients)
+        else:
+            shared.used[rank] = [gradient is not None for gradient in gradients]
+            for view, gradient in zip(self._my_views, gradients, strict=True):
+                view.zero_() if gradient is None else view.copy_(gradient.to_dense())
+        shared.headers[rank] = weight, not is_complete
+        for tensor in shared.tensors:
+            tensor.grad = None
+
+    def _norm(self) -> float:
+        squares = torch.linalg.vector_norm(self._total).double().square().view(1)
+        self._world.sum(squares)
+        return math.sqrt(squares)
+
+    def _joined(self, index: int, values: list[Any]) -> Any:
+        is_per_element = isinstance(values[0], Tensor) and values[0].ndim == 1
+        return self._shared.layout.shaped(index, torch.cat(values)) if is_per_element else values[0]
+
+    def _cut(self, index: int, key: str, value: Any) -> Any:
+        if key in ("step", "mu_product") or not isinstance(value, Tensor):
+            return value
+        flat = value.new_empty(value.numel())
+        self._shared.layout.shaped(index, flat).copy_(value)
+        return flat[self._spans[index]].clone()

@@ -1,0 +1,30 @@
+"""The private names of torch that training needs. Outside speedups/, no other module uses any."""
+
+import importlib.util
+import sys
+
+from torch import nn
+from torch.nn.modules import module as modules
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    public = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    return isinstance(layer, getattr(nn.modules.batchnorm, "_BatchNorm", public))
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether any code looks into a layer, which must then be called just as it was written. In doubt, it does."""
+    is_hooked = any(getattr(layer, name, True) or getattr(modules, f"_global{name}", True) for name in _MODULE_HOOKS)
+    return is_hooked or "forward" in vars(layer) or getattr(layer, "_compiled_call_impl", None) is not None
+
+
+def has_loaded_dynamo() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def load_dynamo() -> None:
+    """An optimizer imports it on first use, which takes over a second. Before the fork, that is paid only once."""
+    if importlib.util.find_spec("torch._dynamo"):
+        importlib.import_module("torch._dynamo")
