@@ -13,7 +13,10 @@ _STOP, _SAVE = 1, 2
 
 
 def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | None) -> bool:
-    """Trains, from the checkpoint `saved` if there is one, and tests the best model. False if a signal stopped it."""
+    """Trains, from the checkpoint `saved` if there is one, and tests the best model. False if a signal stopped it.
+
+    `constants`, such as the config, go into each checkpoint as they are.
+    """
     model, world, schedule = worker.job.model, worker.world, strategy.optimization.schedule
     progress = Progress(worker.job.settings.trainer, worker.job.traits.mode, strategy.steps_per_epoch)
     if saved:

@@ -60,7 +60,7 @@ class DataParallel(Synchronous):
         if job.settings.loader.collate and job.settings.trainer.accumulate == 1:
             worker.gradients.before_backward = merge.through_ddp
         self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch)
-        self.take_step = Step(worker.gradients, self.optimization, merge)
+        self.take_step = Step(worker.gradients, self.optimization, merge, seeds_update=world.size > 1)
         self.statistics = (
             _AverageInGroup(statistics_of(job.model, job.traits.moving), group) if world.size > 1 else None
         )

@@ -48,6 +48,7 @@ class Synchronous(Strategy):
             if world.size > 1:
                 kind = AllReduceWithChanges if job.traits.changes_own_weights else AllReduce
                 self.take_step.merge = kind(list(job.trainable().values()), world)
+                self.take_step.seeds_update = True
         self.statistics = WeightedAverage(statistics_of(job.model, job.traits.moving)) if world.size > 1 else None
 
     def rounds(self, step: int) -> Iterator[int]:

@@ -1,6 +1,8 @@
 """One training step, in three parts: compute the gradients, merge them with other workers', update the weights.
 
 This is the eager path. It calls torch as a plain training loop does, and speedups/ is tested against it.
+
+A loss's `weight` is what its mean was taken over: the samples, the tokens, or the sum of their class weights.
 """
 
 import math
@@ -11,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from exptrain import seeds
 from exptrain.errors import TrainingError
 from exptrain.system.flags import Pulse
 from exptrain.tasks.base import Loss, Task
@@ -34,13 +37,16 @@ class Step:
     gradients: "Gradients"
     optimization: Update
     merge: Merge = lambda weight: weight
+    seeds_update: bool = False
 
     def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
         """Trains on `batches`, which are this rank's share of a batch of `whole` samples."""
         weight = sum(self.gradients.backward(batch, whole=whole, step=step, stream=stream) for batch in batches)
         weight = self.merge(weight)
+        if self.seeds_update:  # As rank 0 was seeded, so that an optimizer that draws does the same on every rank.
+            seeds.seed_everything(seeds.derive("layers", self.gradients.seed, "train", step, 0))
         self.optimization.schedule.advance_to(step)
-        self.optimization.step(self.gradients.correction(weight, whole))
+        self.optimization.step(self.gradients.correction(weight, whole))  # Calls `update`, below.
 
 
 def update(tensors: Iterable[Tensor], step: Callable[[], Any], factor: float, clip_norm: float | None) -> None:
@@ -51,7 +57,8 @@ def update(tensors: Iterable[Tensor], step: Callable[[], Any], factor: float, cl
             tensor.grad.mul_(factor)  # type: ignore[union-attr]
     if clip_norm:
         torch.nn.utils.clip_grad_norm_(used, clip_norm)
-    step()
+    with torch.no_grad():
+        step()
     for tensor in used:
         tensor.grad = None
 
@@ -93,7 +100,7 @@ class Gradients:
             loss = self.task.loss(self.model, content, count)
         if loss.weight and loss.value.requires_grad:
             value = self.before_backward(loss.value, loss.weight) if self.before_backward else loss.value
-            # A mean over a share counts by its part of the batch.
+            # A mean over a share counts by its part of the batch. A loss with `reduction=sum` simply adds up.
             scale = 1.0 if self.task.sums else loss.weight / whole
             (value if scale == 1.0 else value * scale).backward()  # type: ignore[no-untyped-call]
         return loss

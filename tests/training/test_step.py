@@ -89,6 +89,43 @@ def test_an_optimizers_own_state_dict_is_what_resumes(strategy, target):
     assert_close(run.weights(), train(*words).weights(), 0)
 
 
+def test_a_schedule_follows_a_longer_run_whatever_form_the_state_dict_has():
+    runs = []
+    for target in (f"{__name__}.Nested", "torch.optim.RMSprop"):
+        runs.append(train(*own(), f"optimizer._target_={target}", "optimizer.lr=1e-3", "scheduler=cosine"))
+        exptrain.resume(runs[-1].dir, "trainer.epochs=3", quiet=True)
+    assert_close(*(run.weights() for run in runs))
+
+
+class Nested(optim.RMSprop):
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+def noisy(params, lr):
+    def add_noise(optimizer, *_):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.add_(0.01 * torch.randn_like(weight))
+
+    optimizer = optim.SGD(params, lr=lr)
+    optimizer.register_step_post_hook(add_noise)
+    return optimizer
+
+
+def test_a_hook_that_draws_does_the_same_on_every_rank():
+    words = *own(), f"optimizer._target_={__name__}.noisy"
+    assert_close(train(*words, "strategy=ddp_cpu", "strategy.workers=3").weights(), train(*words).weights())
+
+
+def test_dampening_with_a_fused_kernel_that_the_user_asked_for():
+    model = plain.fresh(mine.Net)
+    plain.fit(model, mine.Points(), plain.sgd(model, dampening=0.5))
+    assert_close(train(*own(), "optimizer.fused=true", "optimizer.dampening=0.5").weights(), model)
+
+
 @under("single", "ddp_cpu")
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_the_speedups_give_the_eager_steps_weights_and_share_its_checkpoints(strategy, optimizer):

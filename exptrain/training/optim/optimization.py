@@ -46,50 +46,41 @@ class Optimization:
             return {"state_dict": moved(self.optimizer.state_dict(), CPU), "names": self._names()}
 
     def load(self, state: OptimizerState) -> None:
-        by_name, saved = state_by_name(state), copy.copy(state.get("state_dict", {"state": {}}))
-        if by_name is not None:
-            further = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-            saved["state"] = further | {n: by_name[name] for n, name in enumerate(self._names()) if name in by_name}
-            saved["param_groups"] = self._groups_with(saved.get("param_groups") or state["groups"])
-        fresh = dict(self.optimizer.state)
-        with self._quickly():
-            self.optimizer.load_state_dict(copy.deepcopy(saved))
-        for name, tensor in self.tensors.items() if by_name is not None else ():
-            if name in by_name:
-                self._undo_casts(tensor, by_name[name])
-            elif tensor in fresh:  # Adagrad makes its state when it is built.
-                self.optimizer.state[tensor] = fresh[tensor]
+        # The schedule is replayed, not loaded, so that it follows a run that has been made longer.
+        ours = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * self.schedule.is_active
+        kept = [{key: group[key] for key in ours if key in group} for group in self.optimizer.param_groups]
+        if "state_dict" in state:
+            with self._quickly():
+                self.optimizer.load_state_dict(copy.deepcopy(state["state_dict"]))
+        for group, saved in zip(self.optimizer.param_groups, state.get("groups", ()), strict=False):
+            group.update(saved)
+        for group, values in zip(self.optimizer.param_groups, kept, strict=True):
+            group.update(values)
+        by_name = state_by_name(state)
+        for name, tensor in ((name, tensor) for name, tensor in self.tensors.items() if name in by_name):
+            self._load_exactly(tensor, by_name[name], replace="state_dict" not in state)
 
     def _names(self) -> list[str]:
         names = {tensor: name for name, tensor in self.tensors.items()}
         return [names.get(tensor, "") for group in self.optimizer.param_groups for tensor in group["params"]]
 
-    def _groups_with(self, saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The schedule is replayed, not loaded, so that it follows a run that has been made longer."""
-        ours, groups, first = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * self.schedule.is_active, [], 0
-        for group, saved in zip(self.optimizer.param_groups, saved_groups, strict=True):
-            numbers = list(range(first, first := first + len(group["params"])))
-            groups.append(group | {k: v for k, v in saved.items() if k not in ours} | {"params": numbers})
-        return groups
-
-    def _undo_casts(self, tensor: Tensor, saved: dict[str, Any]) -> None:
-        """torch casts all state to the parameter's type, which changes later steps, and ignores its memory format."""
-        loaded = self.optimizer.state[tensor]
-        for key, value in loaded.items():
-            if isinstance(value, Tensor) and isinstance(was := saved.get(key), Tensor) and not value.is_sparse:
-                like = tensor if value.shape == tensor.shape and key != "step" else value
-                if value.dtype != was.dtype or value.stride() != like.stride():
-                    loaded[key] = torch.empty_like(like, dtype=was.dtype).copy_(was)
-            elif isinstance(saved.get(key), str):
-                loaded[key] = saved[key]
+    def _load_exactly(self, tensor: Tensor, saved: dict[str, Any], *, replace: bool) -> None:
+        """`load_state_dict` casts all state to the parameter's type, garbles text, and ignores the memory format."""
+        state, defaults = self.optimizer.state[tensor], self.optimizer.defaults
+        for key, value in saved.items():
+            if not replace and not (isinstance(value, Tensor | str) and type(state.get(key)) is type(value)):
+                continue
+            if key == "step" and not (defaults.get("fused") or defaults.get("capturable")):
+                state[key] = copy.deepcopy(value)  # It lies on the CPU, unless a kernel reads it.
+            elif isinstance(value, Tensor) and value.shape == tensor.shape and not value.is_sparse:
+                state[key] = torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+            else:
+                state[key] = moved(copy.deepcopy(value), tensor.device)
 
 
-def state_by_name(state: OptimizerState) -> dict[str, dict[str, Any]] | None:
-    """Each parameter's state, unless the optimizer's `state_dict` has a form of its own."""
+def state_by_name(state: OptimizerState) -> dict[str, dict[str, Any]]:
+    """Each parameter's state. Empty if the optimizer's `state_dict` has a form of its own."""
     if "tensors" in state:  # Checkpoints of format 1, and the joined slices of speedups/sliced.py.
         return state["tensors"]  # type: ignore[no-any-return]
-    saved, names = state["state_dict"], state["names"]
-    if not {"state", "param_groups"} <= saved.keys() or not all(names):
-        return None
-    numbers = [key for key in saved["state"] if isinstance(key, int)]
-    return {names[n]: saved["state"][n] for n in numbers} if all(n < len(names) for n in numbers) else None
+    by_number = state["state_dict"].get("state", {})
+    return {name: by_number[n] for n, name in enumerate(state["names"]) if isinstance(by_number.get(n), dict)}

@@ -47,7 +47,8 @@ class DirectStep:
         self._optimizer, self._kind = optimizer, type(optimizer)
         self._public, self._bare = self._kind.step, _unwrapped(self._kind.step)
         self._applies = is_stock(self._kind)
-        self._is_fused_sgd = self._kind is optim.SGD and optimizer.defaults["fused"] and hasattr(torch, "_fused_sgd_")
+        is_sgd = self._kind is optim.SGD and hasattr(torch, "_fused_sgd_")
+        self._is_fused_sgd = is_sgd and all(g["fused"] and not g["dampening"] for g in optimizer.param_groups)
 
     @property
     def applies(self) -> bool:
@@ -66,11 +67,10 @@ class DirectStep:
         if not self.applies:
             optimizer.step()
             return
-        with torch.no_grad():
-            if not groups:
-                self._bare(optimizer)
-            for used, momenta, options in (group for group in groups if group[0]):
-                torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
+        if not groups:
+            self._bare(optimizer)
+        for used, momenta, options in (group for group in groups if group[0]):
+            torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
 
     def _with_momentum(self, group: dict[str, Any]) -> tuple[list[Any], list[Tensor], dict[str, Any]]:
         """Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values."""

@@ -83,26 +83,31 @@ class SlicedOptimization(Optimization):
             factor *= min(self.factory.clip_norm / (factor * self._norm() + 1e-6), 1.0)
         if factor != 1.0:
             self._total.mul_(factor)
-        self._step()
+        with torch.no_grad():
+            self._step()
         self._world.barrier()
 
     def state(self) -> OptimizerState:
         """On rank 0."""
         states = self._world.gather(super().state())
-        by_rank, tensors = [state_by_name(state) or {} for state in states], {}
+        by_rank, tensors = [state_by_name(state) for state in states], {}
         for index, name in enumerate(self._shared.names):
             if slices := [kept[name] for kept in by_rank if kept.get(name)]:
                 tensors[name] = {key: self._joined(index, [kept[key] for kept in slices]) for key in slices[0]}
-        return {"tensors": tensors, "groups": states[0]["state_dict"]["param_groups"] if states else []}
+        return {"tensors": tensors}
 
     def load(self, state: OptimizerState) -> None:
-        names, whole = self._shared.names, state_by_name(state) or {}
+        names, whole = self._shared.names, state_by_name(state)
         tensors = {
             names[index]: {key: self._cut(index, key, value) for key, value in whole[names[index]].items()}
             for index in self._spans
             if names[index] in whole
         }
-        super().load({"tensors": tensors, "groups": state.get("groups") or state["state_dict"]["param_groups"]})
+        super().load(
+            {
+                "tensors": tensors,
+            }
+        )
 
     def _publish(self, weight: float) -> None:
         shared, rank = self._shared, self._world.rank
