@@ -129,7 +129,7 @@ class Supervisor:
         ours |= self._fingerprint
         if found := differences(hosts.from_leader(lambda: json.loads(json.dumps(ours))), ours):
             raise ConfigError(
-                f"The data differs from that on {hosts.names[0]}: {found[0].replace('is gone', 'is missing')}. Each "
+                f"The data differs from that on {hosts.names[0]}: {found[0]}. Each "
                 "host needs a copy of the same data. If you know that it has, add trainer.check_data=false."
             )
         if not self._saved:

@@ -13,8 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from exptrain.errors import ConfigError
-from exptrain.storage.lock import held_lock as held_lock
-from exptrain.storage.lock import owned_lock
+from exptrain.storage.lock import held_lock, owned_lock
 from exptrain.system.files import as_json, write_atomically
 
 FORMAT = 1

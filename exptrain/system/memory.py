@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
 from exptrain.system.cgroups import cgroup_folders
+from exptrain.system.slurm import allocated_memory
 
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -19,23 +19,18 @@ _CGROUP_FILES = (
 @functools.cache
 def memory_limit() -> int:
     """In bytes: the machine's memory, or less where a container or Slurm grants less."""
-    limits: list[int] = [psutil.virtual_memory().total, *_slurm_limit()]
+    limits = [psutil.virtual_memory().total, allocated_memory()]
     for file in (folder / name for folder in cgroup_folders("memory") for name, _, _ in _CGROUP_FILES):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(file.read_text()))
-    return min(limits)
+    return int(min(limits))
 
 
 def free_memory() -> float:
     """In bytes: what the machine, our control groups and Slurm's allocation all still allow."""
     rooms: list[float] = [psutil.virtual_memory().available, *cgroup_rooms(cgroup_folders("memory"))]
-    rooms += [limit - psutil.Process().memory_info().rss for limit in _slurm_limit()]
+    rooms.append(allocated_memory() - psutil.Process().memory_info().rss)
     return max(min(rooms), 0)
-
-
-def _slurm_limit() -> list[int]:
-    megabytes = os.environ.get("SLURM_MEM_PER_NODE", "")
-    return [int(megabytes) << 20] if megabytes.isdigit() and int(megabytes) else []
 
 
 def cgroup_rooms(folders: Iterable[Path]) -> list[int]:

@@ -53,6 +53,11 @@ def allocated_cores(tasks: int) -> float:
     return variable("CPUS_PER_TASK") * tasks or variable("CPUS_ON_NODE") or math.inf
 
 
+def allocated_memory() -> float:
+    """In bytes, on this node."""
+    return variable("MEM_PER_NODE") * 2**20 or math.inf
+
+
 def step_port() -> int:
     """A port on which the tasks of one job step agree, and which other steps are unlikely to choose."""
     return _FIRST_PORT + (variable("JOB_ID") * 97 + variable("STEP_ID")) % _PORTS

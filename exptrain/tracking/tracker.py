@@ -15,7 +15,7 @@ from exptrain.system.failure import Failure
 from exptrain.system.flags import StopFlag
 from exptrain.system.mounts import network_file_system
 from exptrain.system.process import Channel, Child, Done, redirect_output
-from exptrain.system.squeue import own_job
+from exptrain.system.slurm import own_job
 from exptrain.tracking.address import DEFAULT_STORE, promise_of, sqlite_path, sqlite_uri
 
 _ROUND_SECONDS = 3

@@ -9,7 +9,8 @@ from mlflow import MlflowClient
 
 from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError
-from exptrain.storage.folder import Folder, SweepFolder, held_lock
+from exptrain.storage.folder import Folder, SweepFolder
+from exptrain.storage.lock import held_lock
 from exptrain.tracking.store import open_store
 from exptrain.tracking.uploader import RunUploader, SweepUploader
 

@@ -25,6 +25,7 @@ from exptrain.data.base import Data
 from exptrain.data.loading.batches import BatchReader
 from exptrain.data.loading.generators import attributes
 from exptrain.errors import ConfigError
+from exptrain.storage.folder import is_file_checksum
 
 Fingerprint = dict[str, Any]
 
@@ -57,7 +58,7 @@ def fingerprint(settings: Settings, data: Data, readers: dict[str, BatchReader],
 def differences(before: Fingerprint, now: Fingerprint) -> list[str]:
     """New files, such as a cache, do not count: if they are samples, that shows in the number of samples."""
     changed = [what for what in now if what in before and _differ(before[what], now[what])]
-    return changed + [f"{what} is gone" for what in before if now and " in data." in what and what not in now]
+    return changed + [f"{what} is missing" for what in before if now and is_file_checksum(what) and what not in now]
 
 
 def refuse_other_data(before: Fingerprint, now: Fingerprint) -> None:
