@@ -1,32 +1,31 @@
 """Values in shared memory through which a run's processes say "stop" and "I am making progress"."""
 
+import ctypes
 import mmap
 import os
 import signal
 import threading
 from types import FrameType
+from typing import Self
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-_WORDS_PER_CACHE_LINE = 16
+
+class _Shared(ctypes.Structure):
+    """Its fields start at 0, and lie in a page of their own that forked processes share."""
+
+    def __new__(cls) -> Self:
+        return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
 
-def _shared_words(count: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, 8 * count)).cast("q")
-
-
-class StopFlag:
+class StopFlag(_Shared):
     """The signal that asked the run to stop, or 0. Any process may set it, and the training loop polls it."""
 
-    def __init__(self) -> None:
-        self._word = _shared_words(1)
-
-    @property
-    def signal(self) -> int:
-        return self._word[0]
+    _fields_ = (("signal", ctypes.c_int64),)
+    signal: int
 
     def raise_for(self, signal_number: int, _frame: FrameType | None = None) -> None:
-        self._word[0] = self._word[0] or signal_number
+        self.signal = self.signal or signal_number
 
     def catch_signals(self) -> None:
         for number in STOP_SIGNALS:
@@ -45,20 +44,11 @@ class StopFlag:
         os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
 
 
-class Pulse:
+class Pulse(_Shared):
     """A rank's progress counter, which the watchdog reads, and whether the rank is waiting for other ranks."""
 
-    def __init__(self) -> None:
-        self._words = _shared_words(_WORDS_PER_CACHE_LINE)
-
-    @property
-    def beats(self) -> int:
-        return self._words[0]
-
-    @property
-    def waiting(self) -> bool:
-        return bool(self._words[1])
+    _fields_ = (("beats", ctypes.c_int64), ("waiting", ctypes.c_bool))
 
     def beat(self, *, waiting: bool = False) -> None:
-        self._words[0] += 1
-        self._words[1] = waiting
+        self.beats += 1
+        self.waiting = waiting
