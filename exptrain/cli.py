@@ -14,6 +14,7 @@ from typing import NoReturn
 from exptrain import api
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, suggest
 from exptrain.system.failure import ChildFailed
+from exptrain.system.wording import counted
 
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
@@ -180,7 +181,7 @@ def predict(parser: Parser, words: list[str]) -> None:
     from exptrain.inference.saved_run import SavedRun
 
     count, notes = predict(SavedRun(options.folder, options.overrides), options.source, options.output)
-    print(*notes, f"Wrote {count:,} prediction{'s' * (count != 1)} to {options.output}", sep="\n")
+    print(*notes, f"Wrote {counted(count, 'prediction')} to {options.output}", sep="\n")
 
 
 def export(parser: Parser, words: list[str]) -> None:

@@ -15,13 +15,14 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_tables
-from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_present, parse_saved
-from exptrain.data.tabular.options import FileOptions, MostCategories, Names, counted, listed, takes_file_options
+from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, parse_saved
+from exptrain.data.tabular.options import FileOptions, MostCategories, Names, takes_file_options
 from exptrain.data.tabular.part_files import PartFiles
 from exptrain.data.tabular.roles import Roles, read_groups, rows_with
 from exptrain.data.tabular.targets import TargetEncoder, choose_task
 from exptrain.data.tabular.times import Times, read_times
 from exptrain.errors import ConfigError
+from exptrain.system.wording import counted, listed
 
 REQUEST_FORMAT = "exptrain.export.formats.Table"
 
@@ -140,7 +141,7 @@ def read_queries(
         )
 
     batches = predictions.in_batches(encoded.take, len(table), encoded.width, collate=collate)
-    gaps = [f"{p.column.name} ({count:,})" for p in columns if (count := int((~is_present(p)).sum()))]
+    gaps = [f"{p.column.name} ({count:,})" for p in columns if (count := int((~p.is_present).sum()))]
     filled = [f"Missing values, treated as in training: {listed(gaps)}."] if gaps else []
     return Queries(batches, write, table.notes + filled + encoded.notes)
 
@@ -158,7 +159,7 @@ def _usable_rows(
 ) -> tuple[np.ndarray, Groups, list[str]]:
     """In order of time, if there is one."""
     names, of_row = read_groups(table, roles.group)
-    needs = {parsed.column.name: is_present(parsed) for parsed in to_predict}
+    needs = {parsed.column.name: parsed.is_present for parsed in to_predict}
     if roles.group:
         needs[" or ".join(roles.group)] = of_row >= 0
     if times:

@@ -17,22 +17,15 @@ from exptrain.data.split import Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_tables
-from exptrain.data.tabular.inputs import (
-    InputFitter,
-    Inputs,
-    Parsed,
-    decimal_mark,
-    is_identifier,
-    is_present,
-    parse_saved,
-)
-from exptrain.data.tabular.options import FileOptions, MostCategories, Names, counted, listed, takes_file_options
+from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_identifier, parse_saved
+from exptrain.data.tabular.options import FileOptions, MostCategories, Names, takes_file_options
 from exptrain.data.tabular.part_files import part_named
 from exptrain.data.tabular.roles import Roles
 from exptrain.data.tabular.series import Series
 from exptrain.data.tabular.targets import TargetEncoder, choose_task
 from exptrain.data.tabular.windows import Windows, find_windows, parts_of_rows, repeat_last_value, with_history
 from exptrain.errors import ConfigError
+from exptrain.system.wording import counted, listed
 
 REQUEST_FORMAT = "exptrain.export.formats.TimeSeries"
 Steps = Annotated[Count, Field(le=1_000_000)]
@@ -77,7 +70,7 @@ def read(
         to_predict, others = _columns(table, roles)
         task = choose_task(task, to_predict, whole_numbers_are_classes=False)
 
-    has_targets = np.all([is_present(parsed) for parsed in to_predict], axis=0)[series.rows]
+    has_targets = np.all([parsed.is_present for parsed in to_predict], axis=0)[series.rows]
     last, incomplete = find_windows(series, parts, has_targets, window, horizon)
     cut = [np.flatnonzero(parts[last + 1] == part) for part in range(3)]
     notes += _notes_on_windows(series, last, incomplete, window, horizon)
@@ -190,7 +183,7 @@ def _columns(table: Table, roles: Roles) -> tuple[list[Parsed], list[Parsed]]:
     others = list(roles.parse(table, roles.inputs or roles.others(table), "data.inputs"))
     if roles.targets:
         return list(roles.parse(table, roles.targets, "data.targets")), others
-    to_predict = [p for p in others if p.kind == "number" and is_present(p).any() and not is_identifier(p)]
+    to_predict = [p for p in others if p.kind == "number" and p.is_present.any() and not is_identifier(p)]
     if not to_predict:
         raise ConfigError(f"Set data.targets to what is to be forecast. The columns are {listed(table.names)}.")
     taken = {parsed.column.name for parsed in to_predict}

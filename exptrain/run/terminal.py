@@ -14,6 +14,7 @@ from rich.text import Text
 from exptrain.config.settings import Settings
 from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
+from exptrain.system.wording import counted
 
 _PLAIN_LINE_SECONDS = 30
 _HIGH_LOADING_SHARE = 0.25
@@ -57,14 +58,14 @@ class Terminal:
         row("model", f"{model}: {plan.parameters:,} parameters, {plan.precision}, {plan.task}")
         optimizer = settings.optimizer["_target_"].rpartition(".")[2]
         scheduler = str(settings.scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
-        steps = f"{_count(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
+        steps = f"{counted(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
         row("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
-        layout = f"{_count(plan.workers, 'worker')} of {_count(plan.threads, 'thread')}"
+        layout = f"{counted(plan.workers, 'worker')} of {counted(plan.threads, 'thread')}"
         if plan.loaders:
-            layout += f" and {_count(plan.loaders, 'loader')}"
+            layout += f" and {counted(plan.loaders, 'loader')}"
         self._layouts(plan.layouts)
         through = plan.transport.replace("shm", "shared memory").replace("+", " and ")
-        room = _count(plan.hosts, "host") if plan.hosts > 1 else _count(plan.cores, "core")
+        room = counted(plan.hosts, "host") if plan.hosts > 1 else counted(plan.cores, "core")
         row("strategy", f"{choices['strategy']}: {layout} on {room}" + f", through {through}" * (through != "none"))
         for note in plan.notes:
             self.note(note)
@@ -158,10 +159,6 @@ class Terminal:
 
 def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _values(metrics: dict[str, Any], prefix: str = "") -> str:

@@ -1,7 +1,6 @@
 """Predicting from arrays: what the model is called with, and its predictions as a table or as arrays."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from exptrain.data import prediction_table
 from exptrain.data.base import Fitted
 from exptrain.data.queries import Queries
 from exptrain.errors import ConfigError
-from exptrain.system.files import write_atomically
+from exptrain.system.files import replacing, write_atomically
 
 BATCH_SIZE = 64
 _HDF5 = (".h5", ".hdf5")
@@ -120,25 +119,21 @@ def _write_hdf5(pieces: Iterable[np.ndarray], output: Path, fitted: Fitted, name
     def storable(array: np.ndarray) -> np.ndarray:
         return array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
 
-    count, temporary = 0, output.with_name(f".{output.name}.{os.getpid()}.tmp")
-    try:
-        with h5py.File(temporary, "w") as file:
-            for key, values in _names_and_classes(fitted, names).items():
-                file[key] = storable(np.array(values))
-            for piece in pieces:
-                for key, array in _result_arrays(piece, fitted).items():
-                    row = array.shape[1:]
-                    if key not in file:
-                        chunks = (max((1 << 16) // array[:1].nbytes, 1), *row)
-                        file.create_dataset(key, (0, *row), storable(array).dtype, maxshape=(None, *row), chunks=chunks)
-                    if file[key].shape[1:] != row:
-                        raise _ragged(output)
-                    file[key].resize(count + len(piece), axis=0)
-                    file[key][count:] = storable(array)
-                count += len(piece)
-        temporary.replace(output)
-    finally:
-        temporary.unlink(missing_ok=True)
+    count = 0
+    with replacing(output) as temporary, h5py.File(temporary, "w") as file:
+        for key, values in _names_and_classes(fitted, names).items():
+            file[key] = storable(np.array(values))
+        for piece in pieces:
+            for key, array in _result_arrays(piece, fitted).items():
+                row = array.shape[1:]
+                if key not in file:
+                    chunks = (max((1 << 16) // array[:1].nbytes, 1), *row)
+                    file.create_dataset(key, (0, *row), storable(array).dtype, maxshape=(None, *row), chunks=chunks)
+                if file[key].shape[1:] != row:
+                    raise _ragged(output)
+                file[key].resize(count + len(piece), axis=0)
+                file[key][count:] = storable(array)
+            count += len(piece)
     return count
 
 

@@ -22,11 +22,15 @@ from exptrain.data.parts import parts_by_name
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
+from exptrain.system.wording import listed
 
 REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
 Shape = Annotated[
     list[Annotated[int, Field(ge=-1)]], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
 ]
+Pairs = dict[str, tuple[StoredRows, StoredRows]]
+"""The inputs and the targets of each part."""
+Targets = np.ndarray | StoredRows
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 _GLIMPSE_BYTES = 1 << 24
@@ -65,7 +69,7 @@ def read(
         elif pair := contents.pair(part, given, training):
             pairs[part] = _pair(paths, pair, dtype)
     if len(files) > 1:
-        used = "; ".join(f"{part} from {_some(pair[0].paths)}" for part, pair in pairs.items())
+        used = "; ".join(f"{part} from {listed(pair[0].paths, 1)}" for part, pair in pairs.items())
         notes.append(f"Parts: {used}.")
     first = pairs["train"][0]
     shape = _sample_shape(first, shape)
@@ -169,10 +173,6 @@ def _names_in(contents: DatasetNames, part: str, given: list[str | None], traini
     ]
 
 
-def _some(paths: list[Path]) -> str:
-    return f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else str(paths[0])
-
-
 def _pair(paths: list[Path], names: list[str], dtype: torch.dtype) -> tuple[StoredRows, StoredRows]:
     inputs, targets = (StoredRows(paths, name, dtype) for name in names)
     if inputs.dtype.kind not in "biuf":
@@ -199,9 +199,7 @@ def _sample_shape(inputs: StoredRows, asked: Sequence[int] | None) -> list[int]:
     return shape
 
 
-def _check_parts_agree(
-    pairs: dict[str, tuple[StoredRows, StoredRows]], shape: list[int], fitted: Fitted | None
-) -> None:
+def _check_parts_agree(pairs: Pairs, shape: list[int], fitted: Fitted | None) -> None:
     for pair in pairs.values():
         for own, model in zip(pair, pairs["train"], strict=True):
             if own.shape != model.shape or (own.dtype.kind in "SO") != (model.dtype.kind in "SO"):
@@ -214,19 +212,14 @@ def _check_parts_agree(
             reading.check_fits(shape, fitted.preprocessing["input_shape"])
 
 
-def _targets(stored: StoredRows, buffer_bytes: int) -> np.ndarray | StoredRows:
+def _targets(stored: StoredRows, buffer_bytes: int) -> Targets:
     """Single values are always held: classes and stratified splits need them all."""
     is_small = math.prod(stored.shape) == 1 or stored.nbytes <= buffer_bytes
     return stored.whole(may_be_text=True) if is_small else stored
 
 
 def _encoded_targets(
-    pairs: dict[str, tuple[StoredRows, StoredRows]],
-    columns: dict[str, np.ndarray | StoredRows],
-    task: str,
-    fitted: Fitted | None,
-    ignored: int,
-    built_in: bool,
+    pairs: Pairs, columns: dict[str, Targets], task: str, fitted: Fitted | None, ignored: int, built_in: bool
 ) -> EncodedTargets:
     seen = []
     for column in columns.values():

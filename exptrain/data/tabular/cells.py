@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.files import read_sheet
-from exptrain.data.tabular.options import FileOptions, listed, name_key, tidy
+from exptrain.data.tabular.options import FileOptions, name_key, tidy
 from exptrain.data.tabular.sheet import NO_TEXT, Sheet
 from exptrain.errors import ConfigError, suggest
+from exptrain.system.wording import listed
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
 _FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
@@ -39,8 +40,10 @@ class Column:
         words = pa.array([*usual, *(word.strip().lower() for word in self.table.options.missing or [])])
         return flags(pc.is_in(pc.utf8_lower(self.spellings), words.cast(pa.large_string())))
 
-    def texts(self, absent: Sequence[str] = NO_TEXT) -> "Texts":
-        return Texts(self, absent)
+    def refuse(self, is_bad: np.ndarray, problem: str) -> None:
+        """Raises for the first row that `is_bad`, if there is one."""
+        if is_bad.any():
+            raise self.error(int(is_bad.argmax()), problem)
 
     def error(self, row: int, problem: str) -> ConfigError:
         cell = self.spellings[int(self.codes[row])].as_py()
@@ -51,7 +54,7 @@ class Column:
 class Texts:
     """A column as categories: `keys[codes]`, sorted, and -1 where it is missing. `labels` spell the keys."""
 
-    def __init__(self, column: Column, absent: Sequence[str]) -> None:
+    def __init__(self, column: Column, absent: Sequence[str] = NO_TEXT) -> None:
         spellings = column.spellings.to_pylist()
         is_missing = column.spelled_as_missing(absent)
         keys = [None if gone else value_key(text) for text, gone in zip(spellings, is_missing, strict=True)]

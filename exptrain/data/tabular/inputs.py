@@ -11,9 +11,9 @@ from torch import Tensor
 
 from exptrain.data.tabular.cells import Column, Table, Texts
 from exptrain.data.tabular.numbers import read_numbers
-from exptrain.data.tabular.options import counted, listed
 from exptrain.data.tabular.times import DAY, DateStyle, holds_dates, holds_times_of_day, read_times
 from exptrain.errors import ConfigError
+from exptrain.system.wording import counted, listed
 
 Entry = dict[str, Any]
 
@@ -34,6 +34,10 @@ class Parsed:
     marks: frozenset[str] = frozenset()
     date_style: DateStyle | None = None
 
+    @property
+    def is_present(self) -> np.ndarray:
+        return self.values >= 0 if self.texts else ~np.isnan(self.values)
+
 
 def parse(column: Column, kind: str | None = None, date_style: DateStyle | None = None) -> Parsed:
     """Without `kind`, the content decides."""
@@ -46,10 +50,10 @@ def parse(column: Column, kind: str | None = None, date_style: DateStyle | None 
             kind = "date"
     if kind == "date":
         times = read_times([column], date_style)
-        if times.known.any() and not times.are_dates:
-            raise column.error(int(times.known.argmax()), "is not a date. Write it like 2020-01-31.")
+        if not times.are_dates:
+            column.refuse(times.known, "is not a date. Write it like 2020-01-31.")
         return Parsed(column, "date", np.where(times.known, times.wall / DAY, np.nan), date_style=times.style())
-    texts = column.texts()
+    texts = Texts(column)
     return Parsed(column, "category", texts.codes, texts)
 
 
@@ -59,18 +63,13 @@ def parse_saved(table: Table, entries: Iterable[Entry]) -> list[Parsed]:
 
 
 def _parse_as(table: Table, entry: Entry) -> Parsed:
-    parsed = parse(table.column(entry["name"], "The model needs it"), entry["kind"], entry)
-    if parsed.unit and entry.get("unit") and parsed.unit != entry["unit"]:
-        row = int(np.isnan(parsed.values).argmin())
-        raise parsed.column.error(row, f"is in {parsed.unit}, but the model was trained on {entry['unit']}.")
-    if parsed.unit == "%" and not entry.get("unit"):
-        row = int(np.isnan(parsed.values).argmin())
-        raise parsed.column.error(row, "is in %, but the model was trained on plain numbers. Write it as they were.")
+    column, trained_on = table.column(entry["name"], "The model needs it"), entry.get("unit")
+    parsed = parse(column, entry["kind"], entry)
+    if parsed.unit and trained_on and parsed.unit != trained_on:
+        column.refuse(parsed.is_present, f"is in {parsed.unit}, but the model was trained on {trained_on}.")
+    if parsed.unit == "%" and not trained_on:
+        column.refuse(parsed.is_present, "is in %, but the model was trained on plain numbers. Write it as they were.")
     return parsed
-
-
-def is_present(parsed: Parsed) -> np.ndarray:
-    return parsed.values >= 0 if parsed.texts else ~np.isnan(parsed.values)
 
 
 def decimal_mark(columns: Iterable[Parsed]) -> str | None:
@@ -82,7 +81,7 @@ def decimal_mark(columns: Iterable[Parsed]) -> str | None:
 def is_identifier(parsed: Parsed) -> bool:
     """Whether the column holds names or ids, from which a model cannot learn."""
     if parsed.texts:
-        kinds, cells = len(parsed.texts.keys), int((parsed.values >= 0).sum())
+        kinds, cells = len(parsed.texts.keys), int(parsed.is_present.sum())
         return 2 * kinds > cells and (kinds > _FEW_NAMES or kinds == len(parsed.values))
     if parsed.kind != "number" or not _ID_NAME.fullmatch(parsed.column.name) or (parsed.values % 1 != 0).any():
         return False
@@ -116,7 +115,7 @@ class InputFitter:
     def offer(self, parsed: Parsed) -> None:
         """Adds a column that the user did not name, if a model can learn from it."""
         values = parsed.values[self.training]
-        if not is_present(parsed)[self.training].any():
+        if not parsed.is_present[self.training].any():
             self.tell("Left out, as empty in the training part", parsed.column.name)
         elif is_identifier(parsed):
             self.identifiers.append(parsed.column.name)

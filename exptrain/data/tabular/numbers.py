@@ -45,13 +45,12 @@ class Numbers:
         return bool(numbers >= words or (kinds_of_word <= _FEW_WORDS and kinds_of_number > 3 * kinds_of_word))
 
     def checked(self) -> np.ndarray:
-        if self.bad.any():
-            more = int(self.bad.sum()) - 1
-            raise self.column.error(
-                int(self.bad.argmax()),
-                f"is not a number{f', like {more:,} more in this column' if more else ''}. Correct it, or add it to "
-                "data.missing. If the column holds categories, add its name to data.categorical.",
-            )
+        more = int(self.bad.sum()) - 1
+        self.column.refuse(
+            self.bad,
+            f"is not a number{f', like {more:,} more in this column' if more else ''}. Correct it, or add it to "
+            "data.missing. If the column holds categories, add its name to data.categorical.",
+        )
         return self.values
 
 

@@ -1,8 +1,8 @@
-"""The config keys that both table readers take, and how column names are compared and shown."""
+"""The config keys that both table readers take, and how column names are compared."""
 
 import inspect
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -48,11 +48,3 @@ def tidy(text: str) -> str:
 
 def name_key(name: str) -> str:
     return tidy(name).casefold()
-
-
-def listed(names: Collection[str], most: int = 40) -> str:
-    return ", ".join(list(names)[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

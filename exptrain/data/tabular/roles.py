@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from exptrain.data.tabular.cells import Table
+from exptrain.data.tabular.cells import Table, Texts
 from exptrain.data.tabular.inputs import Parsed, parse
-from exptrain.data.tabular.options import counted, name_key
+from exptrain.data.tabular.options import name_key
 from exptrain.errors import ConfigError
+from exptrain.system.wording import counted
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def read_groups(table: Table, columns: list[str]) -> tuple[list[str], np.ndarray
     if not columns:
         return table.file_names(), table.file_of_row.astype(np.int64)
     # Only an empty cell is missing here: NA may be Namibia.
-    texts = [table.column(name, "data.group").texts(absent=("",)) for name in columns]
+    texts = [Texts(table.column(name, "data.group"), absent=("",)) for name in columns]
     if len(texts) == 1:
         return texts[0].labels, texts[0].codes
     codes = np.stack([text.codes for text in texts], 1)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from exptrain.data.tabular.cells import Table
-from exptrain.data.tabular.options import counted
 from exptrain.data.tabular.roles import read_groups, rows_with
 from exptrain.data.tabular.times import DAY, SECOND, Times, are_packed, holds_dates, read_times
 from exptrain.errors import ConfigError
+from exptrain.system.wording import counted
 
 _JITTER = 0.25
 """By how much of a step two rows may be early or late, and still follow each other."""

@@ -11,9 +11,9 @@ from exptrain.data.base import Scale
 from exptrain.data.labels import FEW_CLASSES, guess_task
 from exptrain.data.prediction_table import prediction_columns
 from exptrain.data.tabular.cells import value_key
-from exptrain.data.tabular.inputs import Entry, Parsed, is_present, moments
-from exptrain.data.tabular.options import listed
+from exptrain.data.tabular.inputs import Entry, Parsed, moments
 from exptrain.errors import ConfigError
+from exptrain.system.wording import listed
 
 _MOST_CLASSES = 10_000
 _ROWS_A_CLASS = 5
@@ -57,7 +57,7 @@ class TargetEncoder:
         if self.task == "binary":
             return "Targets: " + listed([f"{e['name']} (1 is {e['classes'][1]})" for e in self.entries]) + "."
         other = " task=regression treats them as amounts." if self.entries[0]["kind"] == "number" else ""
-        return f"Target {self.names[0]}, with the classes {listed(list(map(str, self.classes or [])))}.{other}"
+        return f"Target {self.names[0]}, with the classes {listed(self.classes or [])}.{other}"
 
     def encode(self, columns: Sequence[Parsed], rows: np.ndarray) -> np.ndarray:
         """Of shape (rows, targets): standardised values or places among the classes, and NaN where missing."""
@@ -96,7 +96,7 @@ def choose_task(asked: str, columns: Sequence[Parsed], *, whole_numbers_are_clas
     if asked == "restoration":
         raise ConfigError("task=restoration is for images and signals. For columns of numbers, use task=regression.")
     for parsed in columns:
-        if not is_present(parsed).any():
+        if not parsed.is_present.any():
             raise ConfigError(f"data.targets: the column {parsed.column.name} has no values.")
         if parsed.kind == "date":
             raise ConfigError(f"data.targets: {parsed.column.name} holds dates, which cannot be predicted.")
@@ -112,24 +112,22 @@ def choose_task(asked: str, columns: Sequence[Parsed], *, whole_numbers_are_clas
         raise ConfigError("task=classification takes one column in data.targets. For several labels, use task=binary.")
     for parsed in columns:
         if task == "regression" and parsed.texts:
-            raise parsed.column.error(
-                int(is_present(parsed).argmax()),
-                "is text, and task=regression needs numbers. For task=classification, name this target alone.",
-            )
+            advice = "For task=classification, name this target alone."
+            parsed.column.refuse(parsed.is_present, f"is text, and task=regression needs numbers. {advice}")
     return task
 
 
 def _distinct(parsed: Parsed) -> list[Any]:
     if parsed.texts:
         return parsed.texts.labels
-    values = np.unique(parsed.values[is_present(parsed)])
+    values = np.unique(parsed.values[parsed.is_present])
     return [int(value) for value in values] if (values % 1 == 0).all() else values.tolist()
 
 
 def _is_yes_or_no(parsed: Parsed) -> bool:
     if parsed.texts:
         return len(parsed.texts.keys) <= 2
-    return bool(np.isin(parsed.values[is_present(parsed)], (0, 1)).all())
+    return bool(np.isin(parsed.values[parsed.is_present], (0, 1)).all())
 
 
 def _classes(parsed: Parsed, task: str) -> list[Any]:
@@ -143,7 +141,7 @@ def _classes(parsed: Parsed, task: str) -> list[Any]:
                 return [spelled.get(word, word) for word in pair]
         if len(classes) != 2:
             raise ConfigError(
-                f"task=binary needs two labels, but {name} has {len(classes):,}: {listed(list(map(str, classes)))}. "
+                f"task=binary needs two labels, but {name} has {len(classes):,}: {listed(classes)}. "
                 "Use task=classification."
             )
     if len(classes) < 2:
@@ -160,7 +158,6 @@ def _places(parsed: Parsed, classes: list[Any]) -> np.ndarray:
     else:
         places = np.searchsorted(classes, parsed.values).clip(max=len(classes) - 1)
         places[np.array(classes)[places] != parsed.values] = -1
-    if (unknown := (places < 0) & is_present(parsed)).any():
-        known = listed(list(map(str, classes)))
-        raise parsed.column.error(int(unknown.argmax()), f"is none of the classes that the model knows: {known}.")
+    unknown = (places < 0) & parsed.is_present
+    parsed.column.refuse(unknown, f"is none of the classes that the model knows: {listed(classes)}.")
     return np.where(places < 0, np.nan, places)

@@ -108,8 +108,7 @@ def read_times(columns: Sequence[Column], usual: DateStyle | None = None) -> Tim
     if len(columns) == 1:
         return _one_column(columns[0], usual)
     dated = [column for column in columns if holds_dates(column, None) or are_packed(column)]
-    units = [_unit_of(column) for column in columns]
-    if not dated and "year" not in units and _are_serials(read_numbers(columns[0]).values):
+    if not dated and "year" not in map(_unit_of, columns) and _are_serials(read_numbers(columns[0]).values):
         dated = [columns[0]]
     rest = [column for column in columns if column not in dated[:1]]
     units = [_unit_of(column) for column in rest]
@@ -148,16 +147,16 @@ def are_packed(column: Column) -> bool:
 
 
 def _one_column(column: Column, usual: DateStyle) -> Times:
-    if not holds_dates(column, None) and not are_packed(column):
-        numbers = read_numbers(column)
-        if not numbers.is_numeric():
-            return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual)
-        _refuse(column, numbers.bad, "is not a number, as the other times are. Correct it, or add it to data.missing.")
-        known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
-        if holds_dates(column, numbers.values):
-            return Times(np.round((values - _SPREADSHEET_1970) * 86_400).astype(np.int64) * SECOND, known)
-        return Times(values, known, are_dates=False)
-    return _dates(column, usual)
+    if holds_dates(column, None) or are_packed(column):
+        return _dates(column, usual)
+    numbers = read_numbers(column)
+    if not numbers.is_numeric():
+        return _clock(column, "hour") if holds_times_of_day(column) else _dates(column, usual)
+    column.refuse(numbers.bad, "is not a number, as the other times are. Correct it, or add it to data.missing.")
+    known, values = ~np.isnan(numbers.values), np.nan_to_num(numbers.values)
+    if holds_dates(column, numbers.values):
+        return Times(np.round((values - _SPREADSHEET_1970) * 86_400).astype(np.int64) * SECOND, known)
+    return Times(values, known, are_dates=False)
 
 
 def _dates(column: Column, usual: DateStyle) -> Times:
@@ -171,7 +170,7 @@ def _dates(column: Column, usual: DateStyle) -> Times:
         readings = {order: _days(_in_order(fields, order)) for order in ([told] if told else _ORDERS)}
         order = settle_order(column, fields, readings, days, is_date, usual.get("date_order"))
     known = ~is_missing[column.codes]
-    _refuse(column, known & ~(is_date & is_clock[column.codes]), f"is not a date. {_EXAMPLE}")
+    column.refuse(known & ~(is_date & is_clock[column.codes]), f"is not a date. {_EXAMPLE}")
     days = in_one_century(days, known & (fields["year"] < 100)[column.codes], usual.get("first_year"))
     return Times(days * DAY + clock[column.codes], known, True, None if offset is None else offset[column.codes], order)
 
@@ -245,13 +244,13 @@ def _clock(column: Column, unit: str) -> Times:
             values = np.where(values % 100 < 60, values // 100 + values % 100 / 60, -1)
         elif unit == "hour" and not is_whole:  # A spreadsheet's fraction of a day.
             values = np.round(values * 86_400) / 3600
-        _refuse(column, numbers.bad | (values < 0) | (values > most), f"is no {unit} from 0 to {most}.")
+        column.refuse(numbers.bad | (values < 0) | (values > most), f"is no {unit} from 0 to {most}.")
         return Times(np.round(values * seconds * SECOND).astype(np.int64), known)
     fields = _fields(pc.utf8_lower(column.plain()), [f"(?:1899-12-3. |1900-01-01 )?{_CLOCK}"])
     clock, valid, offset = _time_of_day(fields)
     known = ~column.spelled_as_missing(NO_NUMBER)[column.codes]
     valid = valid & (fields.get("hour", fields["year"]) >= 0)
-    _refuse(column, known & ~valid[column.codes], "is not a time of day. Write it like 18:30 or 18:30:00.")
+    column.refuse(known & ~valid[column.codes], "is not a time of day. Write it like 18:30 or 18:30:00.")
     return Times(clock[column.codes], known, True, None if offset is None else offset[column.codes])
 
 
@@ -266,13 +265,8 @@ def _from_parts(parts: dict[str, Column], usual: DateStyle) -> Times:
                 values, bad = np.where(bad, named[column.codes], values), np.zeros_like(bad)
             known &= ~np.isnan(values)
             values = np.nan_to_num(values, nan=1)
-            _refuse(column, bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit}.")
+            column.refuse(bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit}.")
             fields[unit] = values.astype(np.int64)
     days, valid = _days({"month": np.ones_like(fields["year"])} | fields)
-    _refuse(parts.get("day", parts["year"]), known & ~valid, "is no day of that month.")
+    parts.get("day", parts["year"]).refuse(known & ~valid, "is no day of that month.")
     return Times(in_one_century(days, known & (fields["year"] < 100), usual.get("first_year")) * DAY, known)
-
-
-def _refuse(column: Column, bad: np.ndarray, problem: str) -> None:
-    if bad.any():
-        raise column.error(int(bad.argmax()), problem)

@@ -1,0 +1,11 @@
+"""Counts and lists, as messages give them."""
+
+from collections.abc import Collection
+
+
+def listed(names: Collection[object], most: int = 40) -> str:
+    return ", ".join(map(str, list(names)[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
