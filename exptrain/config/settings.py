@@ -101,28 +101,24 @@ class Task(Section):
         return self.step.get("_target_") if isinstance(self.step, dict) else self.step
 
 
-class Strategy(Section):
-    """The keys that all strategies share. Any other key is an argument of the strategy's class."""
+class SectionWithTarget(Section):
+    """Its fields are the keys that all options share. Any other key is the `_target_`, or one of its arguments."""
 
     model_config = ConfigDict(extra="allow")
 
+    @property
+    def spec(self) -> Spec:
+        return dict(self.model_extra or {})
+
+
+class Strategy(SectionWithTarget):
     workers: Processes | None = None
     threads: Processes | None = None
     transport: Literal["auto", "shm", "gloo"] = "auto"
 
-    @property
-    def spec(self) -> Spec:
-        return dict(self.model_extra or {})
 
-
-class Scheduler(Section):
-    model_config = ConfigDict(extra="allow")
-
+class Scheduler(SectionWithTarget):
     interval: Literal["step", "epoch", "validation"] = "epoch"
-
-    @property
-    def spec(self) -> Spec:
-        return dict(self.model_extra or {})
 
 
 class Tracking(Section):

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from exptrain.config.settings import Spec, explain_value
+from exptrain.config.settings import Settings, Spec, explain_value
 from exptrain.errors import ConfigError, ExptrainError, suggest
 from exptrain.system.failure import ChildFailed, describe
 
@@ -61,6 +61,11 @@ def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
     spec = {"_target_": value} if isinstance(value, str) else value
     bound = bind(spec, key)
     return build(spec, key) if inspect.isclass(bound.func) else bound  # type: ignore[no-any-return]
+
+
+def strategy_declares(settings: Settings, name: str, default: bool = False) -> bool:
+    """Reads an attribute of the strategy's class, such as `crosses_hosts`. This imports torch."""
+    return getattr(bind({"_target_": settings.strategy.spec.get("_target_")}, "strategy").func, name, default)
 
 
 def check(spec: Any, key: str) -> None:

@@ -81,8 +81,7 @@ def config_errors_shared() -> Iterator[None]:
 def _is_one_process(config: Config) -> bool:
     os.environ.setdefault(*_QUIET_TORCH)
     with contextlib.suppress(ConfigError):  # The supervisor reports a bad target, to all hosts.
-        strategy = targets.locate(str(config.settings.strategy.spec.get("_target_")), "strategy._target_")
-        return getattr(strategy, "one_process", False)
+        return targets.strategy_declares(config.settings, "one_process")
     return False
 
 

@@ -9,7 +9,7 @@ from exptrain.config.resolved import Config
 from exptrain.config.secrets import without_login
 from exptrain.run.environment import describe_environment
 from exptrain.storage.events import Metrics, Prepared
-from exptrain.storage.folder import FORMAT, RunFolder
+from exptrain.storage.folder import FORMAT, RunFolder, Summary
 
 _SUMMARY_KEYS = (
     *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
@@ -63,16 +63,24 @@ class Recorder:
         return round(time.monotonic() - self._began, 4)
 
 
-def write_first_files(folder: RunFolder, config: Config, uri: str | None, **more: Any) -> None:
-    """The config, then the summary, which marks the folder as a run's."""
-    summary = {
+def new_summary(uri: str | None) -> Summary:
+    """What the summaries of a run and of a sweep both start with."""
+    return {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
         "status": "running",
-        "error": None,
         "started": round(time.time(), 3),
         "seconds": 0.0,
         "directory": str(Path.cwd()),
+        "best": None,
+        "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},
+    }
+
+
+def write_first_files(folder: RunFolder, config: Config, uri: str | None, **more: Any) -> None:
+    """The config, then the summary, which marks the folder as a run's."""
+    summary: Summary = new_summary(uri) | {
+        "error": None,
         "strategy": config.settings.choices["strategy"],
         "workers": None,
         "precision": config.settings.trainer.precision,
@@ -80,12 +88,10 @@ def write_first_files(folder: RunFolder, config: Config, uri: str | None, **more
         "steps": 0,
         "restarts": 0,
         "samples": {},
-        "best": None,
         "val": {},
         "test": {},
         "samples_per_s": None,
         "ranks": [],
-        "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},
     }
     folder.write_config(config.stored)
     folder.write("summary.json", summary | more)

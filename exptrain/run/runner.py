@@ -48,7 +48,7 @@ class Runner:
 
     def run(self) -> Summary:
         """Returns the summary of a finished run, and raises for any other end."""
-        with self._start_tracker():
+        with contextlib.closing(self._start_tracker()):
             error = self._train()
             self._hosts.tell_end(error)
             if isinstance(error, ConfigError):
@@ -65,14 +65,13 @@ class Runner:
     def report_finished(self) -> Summary:
         """For a run that is finished already: shows its result, and uploads what MLflow lacks."""
         self._hosts.tell_end(None)
-        with self._start_tracker():
+        with contextlib.closing(self._start_tracker()):
             self._terminal.note("This run is finished. A larger trainer.epochs would train it further.")
             self._terminal.result(self._recorder.summary)
             self._finish_tracking(hurry=False)
         return self._summary()
 
     def _start_tracker(self) -> Tracker:
-        self._folder.logs.mkdir(exist_ok=True)
         self._tracker = Tracker(self._folder, self._uri, self._signals.stop, self._redact)
         return self._tracker
 

@@ -5,18 +5,12 @@ import os
 import signal
 from collections.abc import Callable
 
-from exptrain.config import targets
 from exptrain.config.settings import Settings
+from exptrain.config.targets import strategy_declares
 from exptrain.errors import Interrupted
 from exptrain.system.cores import granted_cores, limit_cores
 from exptrain.system.failure import Failure
 from exptrain.system.process import Child, with_messages
-
-
-def strategy_declares(settings: Settings, name: str, default: bool = False) -> bool:
-    """Reads an attribute of the strategy's class, such as `crosses_hosts`. This imports torch."""
-    strategy = targets.bind({"_target_": settings.strategy.spec.get("_target_")}, "strategy").func
-    return getattr(strategy, name, default)
 
 
 def cores_wanted(settings: Settings) -> int | None:

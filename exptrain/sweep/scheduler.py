@@ -26,6 +26,7 @@ from exptrain.sweep.status_table import RunStatus, StatusTable
 from exptrain.system.failure import Failure
 from exptrain.system.flags import STOP_SIGNALS
 from exptrain.system.slurm import SlurmError
+from exptrain.system.wording import counted
 from exptrain.tracking.tracker import Tracker
 
 _POLL_SECONDS = 0.05
@@ -57,9 +58,8 @@ class SweepScheduler:
         self._folder, self._total, self._signals, self._tracker = folder, total, signals, tracker
         self._table, self._where = StatusTable(total), short_path(folder.path)
         self._runs: dict[int, RunFolder] = {}
-        self._queued: dict[int, Config] = {}
         self._planned: dict[int, Config] = {}
-        self._cores_wanted: dict[int, int | None] = {}
+        self._queued: dict[int, int | None] = {}  # With the cores that each run asks for.
         self._first_on_data: dict[str, RunFolder] = {}
         self._pruning: set[int] = set()
         self._study: Study | None = None
@@ -83,9 +83,8 @@ class SweepScheduler:
         if is_over or (self._study and not self._study.is_open(number)):
             self._record_end(number, None)
         else:
-            self._queued[number] = config
             with contextlib.chdir(self._folder.home()):  # Where a user's own strategy is imported from.
-                self._cores_wanted[number] = cores_wanted(config.settings)
+                self._queued[number] = cores_wanted(config.settings)
 
     def run_here(self, launcher: CoreLauncher) -> None:
         self._table.screen.row("sweep", f"{self._total} runs on {launcher.cores} cores, in {self._where}")
@@ -118,14 +117,14 @@ class SweepScheduler:
         if jobs.living:
             screen.row("slurm", f"{len(jobs.living)} runs are still in the queue, in job {', '.join(jobs.names())}")
         if (fresh := [number for number in self._queued if number not in jobs.living]) and not stop.signal:
-            wanted = max(self._cores_wanted[number] or 0 for number in fresh)
+            wanted = max(self._queued[number] or 0 for number in fresh)
             cores = launcher["cpus_per_task"] or -(-wanted // launcher["tasks_per_node"]) or None
             try:
                 jobs.submit(launcher | {"cpus_per_task": cores}, self._siblings(fresh))
             except SlurmError as error:
                 self._slurm_error, self._jobs_left = str(error), jobs.names()
                 return
-            runs = f"{len(jobs.living)} run{'s' * (len(jobs.living) != 1)}"
+            runs = counted(len(jobs.living), "run")
             screen.row("sweep", f"{runs} in Slurm job {', '.join(jobs.names())}, in {self._where}")
         is_cancelled, last_error = False, None
         try:
@@ -185,10 +184,12 @@ class SweepScheduler:
         """Starts, in order, the queued runs that fit the free cores. Returns whether anything is running."""
         while launcher.free and not self._signals.stop.signal:
             if not self._queued and self._study and len(self._runs) < self._total:
-                self._add_trial(len(self._runs))
+                plan, config = self._propose(len(self._runs))
+                self._folder.write_plan(plan)
+                self.add(plan, config)
                 continue
             # A run that names no number of workers takes all the cores, as it would alone.
-            needs = ((n, min(self._cores_wanted[n] or launcher.cores, launcher.cores)) for n in self._queued)
+            needs = ((n, min(wanted or launcher.cores, launcher.cores)) for n, wanted in self._queued.items())
             if (fitting := next((pair for pair in needs if pair[1] <= launcher.free), None)) is None:
                 break
             number, cores = fitting
@@ -201,7 +202,7 @@ class SweepScheduler:
 
     def _work_for(self, number: int) -> Callable[[], None]:
         sibling = self._first_on_data.get(self._data_of(number))
-        return functools.partial(train_planned, self._folder.path, number, self._queued[number], sibling)
+        return functools.partial(train_planned, self._folder.path, number, self._planned[number], sibling)
 
     def _siblings(self, numbers: list[int]) -> dict[int, list[str]]:
         """For each run, a few others with the same `data` settings. Its job checks its files against one of theirs."""
@@ -219,11 +220,6 @@ class SweepScheduler:
         run = self._runs[number]
         if has_read_its_data(run):
             self._first_on_data.setdefault(self._data_of(number), run)
-
-    def _add_trial(self, number: int) -> None:
-        plan, config = self._propose(number)
-        self._folder.write_plan(plan)
-        self.add(plan, config)
 
     def _poll_runs(self, launcher: CoreLauncher) -> None:
         is_due = self._table.is_due()
@@ -262,10 +258,10 @@ class SweepScheduler:
 
     def _record_end(self, number: int, failure: Failure | None) -> None:
         run, line = self._runs[number], self._table.lines[number]
-        summary = RunFolder.open(run.path).summary() if run.is_taken else None
-        if summary is None:
+        if not run.is_taken:
             line.state, line.error = ("failed", failure.cause) if failure else ("interrupted", None)
             return
+        summary = RunFolder.open(run.path).summary()
         self._record_data(number)
         if failure and failure.death and summary["status"] != "finished":
             summary |= {"status": "failed", "error": failure.cause}

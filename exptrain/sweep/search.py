@@ -1,6 +1,7 @@
 """A search with Optuna. The study lies in the sweep's folder, and sees validation metrics only."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import optuna
@@ -15,15 +16,8 @@ from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.tasks.choose import TASKS
 
-
-class _NoLock:
-    """The sweep's own lock keeps other writers out. Optuna's would outlive a launcher that is killed."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        pass
+# The sweep's own lock keeps other writers out. Optuna's would outlive a launcher that is killed.
+_NO_LOCK: Any = SimpleNamespace(acquire=lambda: True, release=lambda: None)
 
 
 def direction_of(settings: Settings) -> StudyDirection:
@@ -45,7 +39,7 @@ class Study:
             with journal.open("r+b") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
         self._study = optuna.create_study(
-            storage=JournalStorage(JournalFileBackend(str(journal), _NoLock())),  # type: ignore[arg-type]
+            storage=JournalStorage(JournalFileBackend(str(journal), _NO_LOCK)),
             study_name="search",
             direction=direction_of(settings),
             pruner=optuna.pruners.MedianPruner(search.startup_trials, search.warmup_epochs + 1),

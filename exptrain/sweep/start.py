@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import shlex
-import time
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,13 @@ from exptrain.config.resolved import Config, flatten
 from exptrain.config.secrets import HIDDEN, Redactor, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
+from exptrain.config.targets import strategy_declares
 from exptrain.errors import ConfigError
+from exptrain.run.record import new_summary
 from exptrain.run.signals import Signals
-from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
+from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.sweep import plans
-from exptrain.sweep.launcher import CoreLauncher, strategy_declares
+from exptrain.sweep.launcher import CoreLauncher
 from exptrain.sweep.plans import Plan
 from exptrain.sweep.slurm import SlurmJobs
 from exptrain.tracking.address import tracking_uri, uri_on_return
@@ -50,7 +50,7 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
     folder = SweepFolder.create(sweep.path, renumber=sweep.path_is_default)
     with Signals() as signals, folder.locked():
         _refuse_if_used(folder, [plan for plan, _ in planned])
-        with _tracker(folder, uri, example, signals) as tracker:
+        with contextlib.closing(_tracker(folder, uri, example, signals)) as tracker:
             try:
                 _import_and_check(planned, sweep, folder.path)
             except ConfigError:
@@ -63,7 +63,8 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
             planned = [] if space else planned
             for plan, _ in planned:
                 folder.write_plan(plan)
-            folder.write("sweep.json", _first_summary(sweep, words, config_dir, example, uri) | {"search": space})
+            summary = new_summary(uri) | _description(sweep, words, config_dir, example)
+            folder.write("sweep.json", summary | {"search": space})
             bookmark.keep(folder.path)
             _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
@@ -94,7 +95,7 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
                 f"follow them, or first stop them with: scancel {' '.join(jobs.names())}"
             )
         uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], run_overrides)
-        with _tracker(folder, uri, example, signals) as tracker:
+        with contextlib.closing(_tracker(folder, uri, example, signals)) as tracker:
             with contextlib.chdir(folder.home()):
                 _import_and_check(planned, sweep, folder.path)
             for plan, _ in planned if run_overrides else ():
@@ -154,7 +155,6 @@ def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
 
 def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Signals) -> Tracker:
     """Started before our own imports, so that its start-up does not take a core from the first run."""
-    folder.logs.mkdir(exist_ok=True)
     return Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri))
 
 
@@ -239,23 +239,13 @@ def _extremes(sweep: Sweep) -> list[dict[str, str]]:
     return [first, *(first | other for other in others)]
 
 
-def _first_summary(
-    sweep: Sweep, words: Sequence[str], config_dir: str | None, example: Config, uri: str | None
-) -> Summary:
+def _description(sweep: Sweep, words: Sequence[str], config_dir: str | None, example: Config) -> Summary:
     tracking, kind = example.stored["tracking"], "search" if sweep.search.trials else "sweep"
     varied = ", ".join(plans.short_keys([axis.key for axis in sweep.axes]).values())
     return {
-        "format": FORMAT,
-        "id": uuid.uuid4().hex,
         "name": str(tracking["run_name"] or (f"{kind} over {varied}" if varied else kind)),
-        "status": "running",
-        "started": round(time.time(), 3),
-        "seconds": 0.0,
-        "directory": str(Path.cwd()),
         "command": [without_login(word) for word in words],
         "config_dir": config_dir and str(Path(config_dir).absolute()),
         "slurm": _slurm_of(sweep),
-        "best": None,
         "experiment": str(tracking["experiment"]),
-        "mlflow": {"tracking_uri": uri and without_login(uri), "run_id": None},
     }

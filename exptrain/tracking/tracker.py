@@ -7,7 +7,7 @@ import shlex
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.storage.folder import Folder
@@ -30,19 +30,14 @@ class Tracker:
 
     def __init__(self, folder: Folder, uri: str | None, stop: StopFlag, redact: Redactor) -> None:
         self._folder, self._uri, self._stop, self._redact = folder, uri, stop, redact
-        store = sqlite_path(uri or "")
+        store = self._store = sqlite_path(uri or "")
+        folder.logs.mkdir(exist_ok=True)
         # Other jobs may write to it from other hosts, and SQLite's locks are not safe across them.
         self._shared_over = network_file_system(store) if store and own_job() else None
         self._child = Child("tracking", self._work, sign_errors=False) if uri and not self._shared_over else None
         self._started_at = time.monotonic()
         self._run_id: str | None = None
         self._outcome: Done | Failure | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         if self._child:
@@ -52,10 +47,10 @@ class Tracker:
         """From now on the folder is uploaded every few seconds, or, when it `is_over`, one last time."""
         if self._child:
             self._child.send((folder, is_over))
-        elif self._shared_over and (store := sqlite_path(self._uri or "")) and not store.exists():
+        elif self._shared_over and self._store and not self._store.exists():
             with contextlib.suppress(OSError):
-                store.parent.mkdir(parents=True, exist_ok=True)
-                promise_of(store).touch()
+                self._store.parent.mkdir(parents=True, exist_ok=True)
+                promise_of(self._store).touch()
 
     def run_id(self) -> str | None:
         self._receive(0)
@@ -74,7 +69,7 @@ class Tracker:
         self._child.send("finish")
         if hurry:
             starting = 0 if self._stop.signal else self._started_at + _START_UP_SECONDS - time.monotonic()
-            seconds = min(seconds, max(_HURRIED_SECONDS, starting if sqlite_path(self._uri) else 0))
+            seconds = min(seconds, max(_HURRIED_SECONDS, starting if self._store else 0))
         deadline = time.monotonic() + seconds
         while self._outcome is None and time.monotonic() < deadline and not give_up():
             self._receive(0.05)
@@ -100,7 +95,7 @@ class Tracker:
         import_mlflow()
         from exptrain.tracking.upload_queue import UploadQueue
 
-        if sqlite_path(self._uri):
+        if self._store:
             # Making a store and the first query take seconds of a core, which is free until the workers start.
             with contextlib.suppress(Exception):
                 open_store(self._uri).search_runs(["0"], max_results=1)
