@@ -15,6 +15,7 @@ from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.labels import as_codes, as_label, find_classes, guess_task, read_labels, relabelled
 from exptrain.data.loading.spool import Spool
 from exptrain.data.paths import existing
+from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -87,7 +88,7 @@ GUESSES_TASK = True  # From the first sample, which says little if the run has i
 
 def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
     """`source` holds the inputs as the data set would return them, one a row."""
-    predictions.check_output(output)
+    check_output(output, predictions.OUTPUT_SUFFIXES)
     path = existing(source, "INPUT")
     if path.suffix.lower() not in (".pt", ".pth", ".npy", ".npz"):
         raise ConfigError(f"INPUT {source} must be a .pt, .npy or .npz file that holds the inputs, one a row.")

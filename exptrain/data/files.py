@@ -16,8 +16,10 @@ from exptrain.data.arrays.reading import Name
 from exptrain.data.arrays.sample_files import SampleFiles, Samples
 from exptrain.data.arrays.targets import EncodedTargets, interpret
 from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.labels import as_codes
 from exptrain.data.parts import PARTS, parts_by_name
 from exptrain.data.paths import Found
+from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Cut, Splitter
 from exptrain.errors import ConfigError
@@ -80,7 +82,7 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    predictions.check_output(output)
+    check_output(output, predictions.OUTPUT_SUFFIXES)
     # The run's own list names the samples that it trained on, not these.
     found, notes = _found(source, None if list == fitted.preprocessing["list"] else list, None, "INPUT")
     shape = fitted.preprocessing["input_shape"]
@@ -139,7 +141,6 @@ def _parts(
 
     folders = [name.rpartition("/")[0] for name in names]
     folders = [folder.partition("/")[2] for folder in folders] if has_parts else folders
-    codes = {folder: code for code, folder in enumerate(dict.fromkeys(folders))}
-    of_row = torch.tensor([codes[folder] for folder in folders])
-    groups = Groups([folder or "." for folder in codes], of_row) if len(codes) > 1 else None
+    distinct = [folder or "." for folder in dict.fromkeys(folders)]
+    groups = Groups(distinct, as_codes(folders, "split=group")) if len(distinct) > 1 else None
     return split.cut_missing_parts(own, encoded.split, encoded.codes, groups).of(samples), groups

@@ -60,7 +60,11 @@ def read(
     roles = Roles.of(inputs, targets, time, group, categorical)
     own, saved = PartFiles(find_tables(path, source=source)), fitted.preprocessing if fitted else {}
     table = Table(own.paths, roles.named(), FileOptions(**file_options), saved.get("decimal"))
-    roles = _checked(roles.as_spelled_in(table), table)
+    roles = roles.as_spelled_in(table)
+    if not roles.targets:
+        raise ConfigError(f"Set data.targets to the column to predict. The columns are {listed(table.names)}.")
+    for name in set(roles.inputs) & set(roles.targets):
+        raise ConfigError(f"{name} is in both data.inputs and data.targets, so the model would be given its target.")
     if fitted:
         to_predict = parse_saved(table, saved["targets"])
     else:
@@ -144,14 +148,6 @@ def read_queries(
     gaps = [f"{p.column.name} ({count:,})" for p in columns if (count := int((~p.is_present).sum()))]
     filled = [f"Missing values, treated as in training: {listed(gaps)}."] if gaps else []
     return Queries(batches, write, table.notes + filled + encoded.notes)
-
-
-def _checked(roles: Roles, table: Table) -> Roles:
-    if not roles.targets:
-        raise ConfigError(f"Set data.targets to the column to predict. The columns are {listed(table.names)}.")
-    for name in set(roles.inputs) & set(roles.targets):
-        raise ConfigError(f"{name} is in both data.inputs and data.targets, so the model would be given its target.")
-    return roles
 
 
 def _usable_rows(

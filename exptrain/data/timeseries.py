@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor
 
 from exptrain.config.settings import Count
-from exptrain.data.base import Data, Fitted, Groups, Part
+from exptrain.data.base import Data, Fitted, Groups
 from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
-from exptrain.data.split import Splitter
+from exptrain.data.split import Cut, Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
 from exptrain.data.tabular.files import find_tables
@@ -99,13 +99,10 @@ def read(
     encoded = Inputs(saved["inputs"], columns, series.rows, dtype, series.run_starts)
     truth = encoder.encode(to_predict, series.rows)
     windows = Windows(encoded, encoder.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
-    train, val, test = (Part(windows, torch.from_numpy(rows)) for rows in cut)
     has_groups = roles.group or len(series.names) > 1
-    baseline = repeat_last_value(encoder, truth, series, last[cut[2]], horizon) if len(test) else None
+    baseline = repeat_last_value(encoder, truth, series, last[cut[2]], horizon) if len(cut[2]) else None
     return Data(
-        train,
-        val,
-        test,
+        *Cut(*map(torch.from_numpy, cut)).of(windows),
         task=task,
         classes=encoder.classes,
         groups=Groups(series.names, torch.from_numpy(series.of_row[last])) if has_groups else None,

@@ -17,12 +17,8 @@ from exptrain.system.files import replacing, write_atomically
 
 BATCH_SIZE = 64
 _HDF5 = (".h5", ".hdf5")
-_SUFFIXES = (*prediction_table.SUFFIXES, ".npy", ".npz", ".pt", *_HDF5)
+OUTPUT_SUFFIXES = (*prediction_table.SUFFIXES, ".npy", ".npz", ".pt", *_HDF5)
 _MOST_COLUMNS = 16_000
-
-
-def check_output(output: Path) -> None:
-    prediction_table.check_output(output, _SUFFIXES)
 
 
 def input_record(shape: Sequence[int] | None, is_float: bool, *, is_fixed: bool = True) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """One pass over a folder of samples, which checks each file and keeps them all if they fit."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,16 +125,12 @@ class Samples(Batched):
         """All if each is one value; else the first, which are enough to tell the task."""
         if isinstance(self.targets.held, np.ndarray) and self.targets.held[0].size == 1:
             return self.targets.held
-        glimpse = list(self._first_targets())
-        return np.stack(glimpse) if self.targets.shape else np.concatenate([one.ravel() for one in glimpse])[None]
-
-    def _first_targets(self) -> Iterator[np.ndarray]:
-        spent, held = 0, self.targets.held
+        some, spent, held = [], 0, self.targets.held
         for row in range(min(len(self), 1000)):
-            target = self.files.read(row)[1] if held is None else held[row]
-            yield target
-            if (spent := spent + target.nbytes) > _GLIMPSE_BYTES:
-                return
+            some.append(self.files.read(row)[1] if held is None else held[row])
+            if (spent := spent + some[-1].nbytes) > _GLIMPSE_BYTES:
+                break
+        return np.stack(some) if self.targets.shape else np.concatenate([one.ravel() for one in some])[None]
 
     def _check_alike(self, row: int, role: str, array: np.ndarray, usual: np.ndarray, same_shape: bool) -> None:
         if (array.dtype.kind == "U") != (usual.dtype.kind == "U"):

@@ -19,6 +19,7 @@ from exptrain.data.base import Data, Fitted, Groups
 from exptrain.data.hdf5.names import AUTO, DatasetNames
 from exptrain.data.hdf5.rows import Blocks, Hdf5Rows, StoredRows
 from exptrain.data.parts import parts_by_name
+from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -118,7 +119,7 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    predictions.check_output(output)
+    check_output(output, predictions.OUTPUT_SUFFIXES)
     folder, file_names = find(source, _SUFFIXES, key="INPUT")
     paths = [folder / name for name in file_names]
     contents = DatasetNames(paths[0])

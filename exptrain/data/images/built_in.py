@@ -30,22 +30,14 @@ def labelled_images(
     batches = (images.index_select(0, rows) for rows in cut.train.split(2048))
     mean, deviation = saved_moments(fitted) if fitted else channel_moments(batches)
     own_test = None if test is None else Pixels(test, mean, deviation)
-    plain, val, tested = cut.of(Pixels(train, mean, deviation), test=own_test)
-    return Data(
-        Part(_augmented(train, augment, (mean, deviation)), plain.rows) if augment else plain,
-        val,
-        tested,
-        task="classification",
-        classes=list(classes),
-        preprocessing={"mean": mean.tolist(), "deviation": deviation.tolist()},
-    )
-
-
-def _augmented(labelled: Labelled, augment: Any, moments: tuple[Tensor, Tensor]) -> Any:
-    images = Transformed(HeldImages(labelled[0]), labelled[1], built(augment, "data.augment"), moments)
-    if (shape := list(images.pixels(0).shape)) != (own := list(labelled[0].shape[1:])):
-        raise ConfigError(f"data.augment gives images of the shape {shape}, but they are scored at {own}.")
-    return images
+    trained, val, tested = cut.of(Pixels(train, mean, deviation), test=own_test)
+    if augment:
+        varied = Transformed(HeldImages(images), labels, built(augment, "data.augment"), (mean, deviation))
+        if (shape := list(varied.pixels(0).shape)) != (own := list(images.shape[1:])):
+            raise ConfigError(f"data.augment gives images of the shape {shape}, but they are scored at {own}.")
+        trained = Part(varied, trained.rows)
+    moments = {"mean": mean.tolist(), "deviation": deviation.tolist()}
+    return Data(trained, val, tested, "classification", list(classes), preprocessing=moments)
 
 
 def built_in_queries(

@@ -73,7 +73,8 @@ def read(
     fitted: Fitted | None = None,
 ) -> Data:
     require_task(task, "classification", "trees")
-    if fitted and lowercase != fitted.preprocessing["lowercase"]:
+    saved = fitted.preprocessing if fitted else {}
+    if saved and lowercase != saved["lowercase"]:
         raise ConfigError("data.lowercase is saved with the vocabulary, and cannot change after training.")
     notes: list[str] = []
     files = find_parts(path, val_path, test_path, source, Path.is_file, notes)
@@ -83,19 +84,16 @@ def read(
     roots = {part: _root_labels(forest) for part, forest in forests.items()}
     cut = split.cut_by_class(roots["train"], own=files)
     classes = list(fitted.classes or []) if fitted else _classes(list(forests.values()))
-    words: dict[str, Any] = (
-        fitted.preprocessing
-        if fitted
-        else {"vocabulary": _vocabulary(forests["train"], cut.train, lowercase, min_count), "lowercase": lowercase}
-    )
+    vocabulary = saved["vocabulary"] if saved else _vocabulary(forests["train"], cut.train, lowercase, min_count)
+    words: dict[str, Any] = {"vocabulary": vocabulary, "lowercase": lowercase}
     sets = {part: TreeSamples(forest, places=_places(forest, classes), **words) for part, forest in forests.items()}
     notes += [note for forest in forests.values() for note in forest.notes]
-    notes.append(f"The vocabulary has {len(words['vocabulary']):,} words; all others count as one unknown word.")
+    notes.append(f"The vocabulary has {len(vocabulary):,} words; all others count as one unknown word.")
     return Data(
         *cut.of(sets["train"], val=sets.get("val"), test=sets.get("test")),
         task="classification",
         classes=classes,
-        sizes={"vocabulary": len(words["vocabulary"]) + 1},
+        sizes={"vocabulary": len(vocabulary) + 1},
         preprocessing=words,
         notes=notes,
     )
