@@ -26,6 +26,7 @@ task:
   step: null
   outputs: logits
   metrics: null
+  whole_batch: false
 
 trainer:
   epochs: 10

@@ -3,10 +3,10 @@
 import itertools
 
 from exptrain.strategies.base import Strategy
-from exptrain.training.checkpoint import Checkpointer, Saved
-from exptrain.training.evaluation import evaluate
+from exptrain.training.checkpoint import Checkpointer, Saved, Stateful
 from exptrain.training.metrics_log import MetricsLog
 from exptrain.training.progress import Progress
+from exptrain.training.state.attributes import ModelAttributes
 from exptrain.training.worker import Worker
 
 _STOP, _SAVE = 1, 2
@@ -23,10 +23,15 @@ def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | N
         progress.step, progress.validations = saved["step"], list(saved["validations"])
         schedule.replay(progress.step, progress.monitored)
     log = MetricsLog(worker, progress, lambda: schedule.rates() | strategy.metrics())
-    checkpoints = Checkpointer(worker, progress, {"strategy": strategy, "meters": log}, constants)
+    parts: dict[str, Stateful] = {
+        "attributes": ModelAttributes(model.train(), worker.note),
+        "strategy": strategy,
+        "meters": log,
+    }
+    checkpoints = Checkpointer(worker, progress, parts, constants)
     if saved:
         checkpoints.restore(saved)
-    model.train()
+    strategy.before_training()
 
     # The first pass trains nothing: a run that was stopped during a validation still owes it.
     rounds = itertools.chain([progress.step], log.timed(strategy.rounds(progress.step)))
@@ -37,7 +42,7 @@ def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | N
         validated = False
         if progress.validation_is_due:
             strategy.settle()
-            if (metrics := evaluate(worker, "val")) is not None:
+            if (metrics := strategy.run_evaluation("val")) is not None:
                 validated = True
                 progress.add_validation(metrics)
                 log.metrics(metrics, "val/")
@@ -57,8 +62,8 @@ def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | N
         if progress.is_over:
             break
 
-    model.load_state_dict(world.broadcast(checkpoints.best))
+    strategy.load_weights(world.broadcast(checkpoints.best))
     world.barrier()
-    if (test := evaluate(worker, "test")) is not None:
+    if (test := strategy.run_evaluation("test")) is not None:
         log.result(test)
     return test is not None

@@ -23,3 +23,13 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def has_drawn() -> bool:
+    """Whether any of the global generators has been used since `seed_everything`."""
+    seed = torch.initial_seed()
+    return (
+        not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+        or str(np.random.get_state()) != str(np.random.RandomState(seed).get_state())
+        or random.getstate() != random.Random(seed).getstate()
+    )

@@ -2,3 +2,5 @@
 _target_: exptrain.strategies.synchronous.OnOneHost
 workers: null
 threads: null
+sync_batch_norm: null
+exact: true

@@ -3,3 +3,6 @@ _target_: exptrain.strategies.synchronous.Synchronous
 workers: null
 threads: null
 transport: auto
+sync_batch_norm: null
+shares: null
+exact: true

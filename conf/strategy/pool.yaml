@@ -5,6 +5,7 @@ strategy:
   workers: null
   threads: null
   update: async
+  exact: true
 
 loader:
   collate: false

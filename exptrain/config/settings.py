@@ -95,6 +95,7 @@ class Task(Section):
     step: Function | None
     outputs: Literal["logits", "probabilities"]
     metrics: dict[str, Function] | None = None
+    whole_batch: bool = False
 
     @property
     def step_name(self) -> str | None:
@@ -172,6 +173,10 @@ def _check_combinations(settings: Settings) -> None:
         raise ConfigError("trainer.unfreeze makes exceptions to trainer.freeze. Add trainer.freeze='*'.")
     if settings.loader.collate_fn and not settings.loader.collate:
         raise ConfigError("loader.collate_fn does not apply where samples come one at a time: loader.collate=false.")
+    if settings.task.whole_batch and not settings.loader.collate:
+        raise ConfigError("task.whole_batch does not apply where samples come one at a time: loader.collate=false.")
+    if settings.task.whole_batch and settings.task.step and settings.trainer.accumulate > 1:
+        raise ConfigError("task.whole_batch gives task.step the whole batch, so trainer.accumulate cannot cut it.")
     if settings.loader.depth and settings.loader.depth < settings.loader.workers:
         raise ConfigError("loader.depth must be at least loader.workers, or some loaders would have nothing to do.")
     if settings.loader.depth and not settings.loader.workers:

@@ -34,7 +34,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
         world = World()
         with targets.blamed_on("Evaluating"):
             metrics = evaluate(Worker.of(job, world, job.feed(world), StopFlag(), print), "test")
-    return metrics or {}, [*job.notes, f"Evaluated on {len(job.data.test):,} samples."]
+    return metrics or {}, [*job.notes, *run.notes_on_source(model), f"Evaluated on {len(job.data.test):,} samples."]
 
 
 def _settings_for_testing(run: SavedRun) -> Settings:

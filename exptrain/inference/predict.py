@@ -29,7 +29,7 @@ def predict(run: SavedRun, source: str, output: Path) -> tuple[int, list[str]]:
         with targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
             outputs = (model(cast(inputs, dtype_of(run.settings))) for inputs in request.inputs)
             count = request.write(_prediction(run, each) for each in outputs)
-    return count, notes + request.notes
+    return count, notes + run.notes_on_source(model) + request.notes
 
 
 def check_can_predict(run: SavedRun) -> list[str]:

@@ -18,7 +18,9 @@ from exptrain.config.overrides import Override
 from exptrain.data.base import Fitted
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder
+from exptrain.training import storable
 from exptrain.training.job import in_precision
+from exptrain.training.prepare.source import notes_on_changes, source_checksums
 
 
 class SavedRun:
@@ -61,6 +63,9 @@ class SavedRun:
         """The best model, built once, since a server predicts many times."""
         return self.best_model()
 
+    def notes_on_source(self, model: nn.Module) -> list[str]:
+        return notes_on_changes(self._saved.get("source", {}), source_checksums(model, self.settings.model))
+
     def best_model(self, given: nn.Module | None = None) -> nn.Module:
         if given is None and self.settings.choices["model"] == "python":
             raise ConfigError("This run got its model from Python, so pass it again: load(folder, model=net).")
@@ -69,7 +74,7 @@ class SavedRun:
             model = targets.build(spec, "model") if given is None else copy.deepcopy(given)
         model = in_precision(model, self.settings)
         with targets.blamed_on(f"Loading {self.folder.path / 'best.pt'}"):
-            model.load_state_dict(torch.load(self.folder.path / "best.pt", weights_only=True))
+            model.load_state_dict(storable.load(self.folder.path / "best.pt"))
         return model.eval()
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from exptrain.system.cores import granted_cores
 from exptrain.system.failure import ChildFailed
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import isolated
-from exptrain.training.job import Job
+from exptrain.training.job import Coupling, Job
 from exptrain.training.prepare.trial import draws_random_numbers
 from exptrain.training.speedups import convolutions
 
@@ -81,11 +81,15 @@ def candidates(job: Job, cores: int, loaders: int) -> list[WorkerLayout]:
 
 def what_depends_on_layout(job: Job, chosen: WorkerLayout) -> str | None:
     """A note, if the choice changes more than rounding."""
-    task, shares_batches = job.settings.task, job.settings.loader.collate
-    reasons = ["BatchNorm"] * (job.traits.least_share > 1)
-    reasons += ["random layers"] * (shares_batches and draws_random_numbers(job))
-    is_own_loss = task.step or not str((task.loss or {}).get("_target_", "torch.")).startswith("torch.")
-    reasons += ["a loss of your own, if it couples samples"] * bool(shares_batches and is_own_loss)
+    settings = job.settings
+    is_synchronised = (
+        settings.strategy.spec.get("sync_batch_norm", False) is not False and settings.trainer.accumulate == 1
+    )
+    reasons = ["BatchNorm"] * (job.traits.least_share > 1 and not is_synchronised)
+    reasons += ["random layers"] * (settings.loader.collate and draws_random_numbers(job))
+    reasons += ["a loss that couples samples"] * (
+        job.traits.coupling is Coupling.IN_THE_LOSS and not settings.task.whole_batch
+    )
     if not reasons:
         return None
     words = f"strategy=ddp_cpu strategy.workers={chosen.workers} strategy.threads={chosen.threads}"

@@ -39,6 +39,12 @@ class Placement:
         if chosen := ours[self.threads :] if loaders else ours[: self.threads]:
             os.sched_setaffinity(0, chosen)
 
+    def give_cores_to_first_rank(self, rank: int) -> None:
+        if rank == 0:
+            if self.pinned:
+                os.sched_setaffinity(0, self.pinned)
+            torch.set_num_threads(min(self.ranks * self.threads, self.granted))
+
     def start_rank(self, rank: int) -> None:
         self.pin(rank)
         torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
@@ -62,9 +68,9 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
     offers, were_named = zip(*hosts.gather((named or strategy.wanted_here(granted), bool(named))), strict=True)
     counts = _ranks_by_host(strategy.processes(sum(offers), asked=any(were_named)), offers)
     ranks = counts[hosts.index]
-    threads = settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
+    threads = strategy.threads or settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
     notes = []
-    if asked and 1 < ranks < asked:
+    if asked and 1 < ranks < asked and not strategy.threads:
         notes.append(f"Only {ranks} learners train at a time, so {ranks} workers share the {asked} cores.")
     if ranks * threads > granted:
         notes.append(

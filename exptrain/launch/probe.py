@@ -28,8 +28,9 @@ class Timing(NamedTuple):
 def timed(job: Job, stop: StopFlag) -> Timing:
     """Trains `job` for a moment, so call it in a process that is thrown away."""
     settings = job.settings
+    options = {key: value for key, value in settings.strategy.spec.items() if key in ("sync_batch_norm", "exact")}
     strategy = type(settings.strategy)(
-        workers=settings.strategy.workers, threads=settings.strategy.threads, **_SYNCHRONOUS
+        workers=settings.strategy.workers, threads=settings.strategy.threads, **_SYNCHRONOUS, **options
     )
     endless = settings.changed("trainer", epochs=1 << 30)
     job = job.with_settings(endless.model_copy(update={"strategy": strategy, "scheduler": type(settings.scheduler)()}))
@@ -39,6 +40,7 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     def work(worker: Worker, channel: Channel) -> None:
         seconds: list[float] = []
         counted = loaded = 0.0
+        ranks.strategy.before_training()
         began = time.perf_counter()
         for step in ranks.strategy.rounds(0):
             now = time.perf_counter()
@@ -60,4 +62,4 @@ def timed(job: Job, stop: StopFlag) -> Timing:
         folder.logs.mkdir()
         ranks = RankGroup(job, {}, folder, stop, Hosts())
         ranks.run(work, timings.append)
-    return timings[0]
+    return next(event for event in timings if isinstance(event, Timing))

@@ -64,11 +64,16 @@ class RankGroup:
         self.placement.start_rank(rank)
         self.world.join(rank, self._pulses[rank])
         worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send)
+        worker = dataclasses.replace(worker, give_cores_to_rank_0=functools.partial(self._give_cores_away, rank))
         if not self._hosts.leads:
             relay = Relay(self._log(rank))
             worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
         self.strategy.join(worker)
         work(worker, channel)
+
+    def _give_cores_away(self, rank: int) -> None:
+        self.world.stop_polling()
+        self.placement.give_cores_to_first_rank(rank)
 
     def _watch(self, ranks: list[Child], listener: Listener) -> None:
         watchdog = Watchdog(self._pulses, self._job.settings.trainer.timeout, sees_all=self._hosts.count == 1)

@@ -25,6 +25,7 @@ from exptrain.training.checkpoint import Saved, newest_whole
 from exptrain.training.job import Job, build_job
 from exptrain.training.prepare.fine_tuning import start_from_saved
 from exptrain.training.prepare.fingerprint import differences, fingerprint, refuse_other_data
+from exptrain.training.prepare.source import source_checksums
 from exptrain.training.prepare.trial import with_traits
 from exptrain.training.speedups.compiling import backend_for
 from exptrain.training.weights import snapshot
@@ -155,6 +156,7 @@ class Supervisor:
             preprocessing={
                 "task": task,
                 "sizes": job.sizes,
+                "source": source_checksums(job.model, job.settings.model),
                 "classes": data.classes,
                 "data": data.preprocessing,
             },

@@ -17,7 +17,7 @@ from exptrain.run.curves import draw_curves
 from exptrain.run.record import Recorder
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal, short_path
-from exptrain.storage.events import Checkpoint, Ended, File, Metrics, Prepared, Printed, Standing, Tick
+from exptrain.storage.events import Checkpoint, Ended, File, Metrics, Note, Prepared, Printed, Standing, Tick
 from exptrain.storage.folder import RunFolder, Summary
 from exptrain.system.failure import Failure
 from exptrain.system.process import Channel, Child, Done, redirect_output
@@ -136,6 +136,9 @@ class Runner:
                 case Metrics():
                     self._recorder.add_metrics(event)
                     self._terminal.metrics(event)
+                case Note():
+                    self._terminal.note(text := self._redact(event.text))
+                    self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
                 case Standing():
                     self._recorder.update(**event.values)
                 case File():

@@ -39,6 +39,11 @@ class Tick:
 
 
 @dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
 class Metrics:
     step: int
     epoch: int

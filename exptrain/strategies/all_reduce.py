@@ -16,12 +16,17 @@ class AllReduce:
         self._weights, self._world = weights, world
         self._flats: dict[tuple[int, ...], tuple[list[Tensor], list[Tensor]]] = {}
 
-    def __call__(self, weight: float) -> float:
-        """Sums the gradients and the loss's `weight`. A parameter that no rank used keeps having no gradient."""
+    def merge(self, weight: float, *, veto: bool = False) -> float | None:
+        """Sums the gradients, and returns the sum of the losses' weights. If any rank has a `veto`, it does neither.
+
+        A parameter that no rank used keeps having no gradient.
+        """
         kinds = [_UNUSED if w.grad is None else _SPARSE if w.grad.is_sparse else _DENSE for w in self._weights]
-        census = torch.tensor([weight, *kinds], dtype=torch.float64)
+        census = torch.tensor([weight, veto, *kinds], dtype=torch.float64)
         self._world.sum(census)
-        total, *users = census.tolist()
+        total, vetoes, *users = census.tolist()
+        if vetoes:
+            return None
         self._sum_dense([index for index, count in enumerate(users) if count % _SPARSE])
         self._sum_sparse([self._weights[i] for i, count in enumerate(users) if count and not count % _SPARSE])
         return total  # type: ignore[no-any-return]
@@ -48,20 +53,3 @@ class AllReduce:
                 torch.cat(indices, 1), torch.cat(values), tensor.shape, check_invariants=False
             )
             tensor.grad = summed.coalesce()
-
-
-class AllReduceWithChanges(AllReduce):
-    """For a model whose `forward` changes weights, as `Embedding(max_norm=…)` does."""
-
-    def remember_weights(self) -> None:
-        self._before = [tensor.detach().clone() for tensor in self._weights]
-
-    @torch.no_grad()
-    def __call__(self, weight: float) -> float:
-        """Each changed element becomes the mean over the ranks that changed it."""
-        for tensor, before in zip(self._weights, self._before, strict=True):
-            changed = tensor != before
-            values, ranks = totals = torch.stack([tensor * changed, changed.to(tensor.dtype)]).contiguous()
-            self._world.sum(totals)
-            tensor.copy_(torch.where(ranks != 0, values / ranks, tensor))
-        return super().__call__(weight)

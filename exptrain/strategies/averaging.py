@@ -3,10 +3,9 @@
 A rank has one model, which its clients use in turn, so memory grows with the ranks and not with the clients.
 """
 
-import torch
-
+from exptrain.strategies import statistics
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.weighted_average import WeightedAverage, saved_buffers, statistics_of
+from exptrain.strategies.weighted_average import WeightedAverage
 from exptrain.training.feed import Batch
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.optim.schedule import Hyperparameters
@@ -24,12 +23,12 @@ class Averaging(Strategy):
 
     def join(self, worker: Worker) -> None:
         super().join(worker)
-        weights = list(self.job.trainable().values())
-        self.weights = WeightedAverage(lambda: list(weights), precise=self.precise)
-        self._statistics = WeightedAverage(statistics_of(self.job.model, self.job.traits.moving), precise=self.precise)
-        self._counters = saved_buffers(self.job.model, floating=False)
-        self._counters_anchor = [counter.clone() for counter in self._counters()]
-        self._first_counters: list[torch.Tensor] | None = None
+        self.weights = WeightedAverage(list(self.job.trainable().values()), precise=self.precise)
+        self._statistics = statistics.for_whole_model(
+            self.job.model, self.job.traits.moving, worker.note, precise=self.precise
+        )
+        self.optimization.on_unfreezing = self._statistics.include
+        self._is_first_turn = worker.leads
 
     def local_step(self, batch: Batch, client: Optimization, rates: Hyperparameters, step: int, stream: int) -> None:
         client.schedule.apply(rates)
@@ -38,30 +37,18 @@ class Averaging(Strategy):
     def end_turn(self, share: float) -> None:
         """Counts the model towards the average, with `share` out of 1, and rewinds it for the next client."""
         self.weights.add(share)
-        self._statistics.add(share)
-        if self._first_counters is None:
-            self._first_counters = [counter.clone() for counter in self._counters()]
-        self.rewind()
-
-    def rewind(self) -> None:
+        self._statistics.add(share, is_first=self._is_first_turn)
+        self._is_first_turn = False
         self.weights.rewind()
         self._statistics.rewind()
-        for counter, anchor in zip(self._counters(), self._counters_anchor, strict=True):
-            counter.copy_(anchor)
 
     def merge(self) -> None:
-        """Counters, such as BatchNorm's, are not averaged: they are those of rank 0's first client."""
-        world = self.worker.world
-        self.weights.sum_over(world)
+        self.weights.sum_over(self.worker.world)
         self.move_weights()
         self.weights.clear()
-        self._statistics.sum_over(world)
-        self._statistics.move_anchor()
-        self._statistics.clear()
-        if self._counters_anchor:
-            self._counters_anchor = world.broadcast(self._first_counters or [])
-        self._first_counters = None
-        self.rewind()
+        self.weights.rewind()
+        self._statistics.merge(self.worker.world)
+        self._is_first_turn = self.worker.leads
 
     def move_weights(self) -> None:
         self.weights.move_anchor()

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from exptrain.training.evaluation import evaluate
 from exptrain.training.job import Job
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.step import Step
+from exptrain.training.weights import Weights
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -23,6 +25,10 @@ class Strategy:
     """If it does not cross hosts: the strategy that the refusal recommends."""
     can_use_gpu = False
     """Whether `join` calls `job.take_device`, so that `trainer.device=cuda` works."""
+    equals_one_process = False
+    """Whether it is meant to give the result of a plain loop, which `exptrain check` then compares it with."""
+    threads: int | None = None
+    """Each rank's threads, where the strategy fixes them."""
     one_process = False
     """Whether it runs one rank, and `strategy.workers` counts that rank's threads."""
     measures_layout = False
@@ -63,6 +69,16 @@ class Strategy:
         All ranks yield the same steps, with the same weights, and nobody writes weights until all go on.
         """
         raise NotImplementedError
+
+    def before_training(self) -> None:
+        """The checkpoint is loaded, and the model is in training mode."""
+
+    def run_evaluation(self, part: str) -> dict[str, float] | None:
+        return evaluate(self.worker, part)
+
+    def load_weights(self, weights: Weights) -> None:
+        """Every rank is given the same."""
+        self.job.model.load_state_dict(weights)
 
     def settle(self) -> None:
         """Before a validation or a checkpoint: applies any gradients that are still held back."""

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from exptrain.errors import ConfigError
+from exptrain.errors import ConfigError, TrainingError
+from exptrain.strategies import statistics
+from exptrain.strategies.rank_step import RankStep
 from exptrain.strategies.synchronous import Synchronous
-from exptrain.strategies.weighted_average import WeightedAverage, statistics_of
 from exptrain.training.job import Job
-from exptrain.training.step import Step
+from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -40,6 +41,9 @@ class DataParallel(Synchronous):
         return self.job.device.gpus or cores
 
     def share(self, world: World) -> None:
+        if world.size > 1 and self.job.settings.task.whole_batch and self.job.settings.task.step:
+            raise ConfigError("strategy=ddp_gpu cannot give task.step the whole batch. Use strategy=single.")
+        self.notes += self.what_differs(world.size)
         gpus = self.job.device.gpus
         if gpus and world.size // world.hosts > gpus and self.job.settings.strategy.workers:
             raise ConfigError(
@@ -57,13 +61,31 @@ class DataParallel(Synchronous):
         group: Any = dist.new_group(backend="nccl" if job.device.gpus else "gloo", timeout=_NEVER)
         merge = _MergeThroughDDP(list(job.trainable().values()), world, group)
         # Otherwise a share takes many backward passes, and the merge adds a last one that goes through DDP.
-        if job.settings.loader.collate and job.settings.trainer.accumulate == 1:
+        if isinstance(worker.gradients, WholeBatchGradients):
+            worker.gradients.world = world
+        elif job.settings.loader.collate and job.settings.trainer.accumulate == 1:
             worker.gradients.before_backward = merge.through_ddp
         self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch)
-        self.take_step = Step(worker.gradients, self.optimization, merge, seeds_update=world.size > 1)
-        self.statistics = (
-            _AverageInGroup(statistics_of(job.model, job.traits.moving), group) if world.size > 1 else None
-        )
+        self.take_step = RankStep(worker, self.optimization)
+        self.take_step.merge, self._group = merge, group
+        if world.size > 1:
+            self.take_step.seeds_update, self.optimization.on_unfreezing = True, _refuse_unfreezing
+
+    def rounds(self, step: int) -> Iterator[int]:
+        """Also averages the model's statistics, where they lie. DDP itself would hand out rank 0's."""
+        worker, world = self.worker, self.worker.world
+        average = statistics.for_whole_model(self.job.model, self.job.traits.moving, worker.note)
+        samples = worker.meter.samples
+        for reached in super().rounds(step):
+            whole = len(self.job.batching.span(len(self.job.data.train), (reached - 1) % self.steps_per_epoch))
+            share, samples = (worker.meter.samples - samples) / whole, worker.meter.samples
+            if world.size > 1:
+                average.average(world, share, lambda flat: dist.all_reduce(flat, group=self._group))
+            yield reached
+
+
+def _refuse_unfreezing(name: str) -> None:
+    raise TrainingError(f"{name} was unfrozen, and strategy=ddp_gpu merges only what trained at first. Use one GPU")
 
 
 class _Weights(nn.Module):
@@ -101,15 +123,3 @@ class _MergeThroughDDP:
         self._world.sum(total)
         self._total_weight = total.item()
         return self._ddp(loss)  # type: ignore[no-any-return]
-
-
-class _AverageInGroup(WeightedAverage):
-    """Averages the model's statistics where they lie. DDP itself would hand out rank 0's."""
-
-    def __init__(self, tensors: Callable[[], list[Tensor]], group: dist.ProcessGroup) -> None:
-        super().__init__(tensors)
-        self._group = group
-
-    def sum_over(self, world: World) -> None:
-        for buffer in self._buffers:
-            dist.all_reduce(buffer, group=self._group)

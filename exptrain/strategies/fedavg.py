@@ -1,6 +1,7 @@
 """`fedavg`: clients train on their own data for some epochs, and are averaged by their samples."""
 
 import copy
+import functools
 import heapq
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,11 +15,12 @@ from exptrain.errors import ConfigError
 from exptrain.storage.events import File
 from exptrain.strategies.averaging import Averaging
 from exptrain.strategies.partition import Partition, make_clients
+from exptrain.tasks.base import add_tallies
 from exptrain.training.evaluation import measure
 from exptrain.training.job import Job
 from exptrain.training.optim.schedule import Hyperparameters
 from exptrain.training.progress import crossed
-from exptrain.training.weights import as_bytes, snapshot
+from exptrain.training.weights import as_file, snapshot
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -126,11 +128,13 @@ class FedAvg(Averaging):
         if worker.meter.weight > weight:
             self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
         if len(client.val) and self._is_validated(epochs):
-            if (tally := measure(worker, "val", client.val.split(job.batch_size_of("val")))) is None:
+            if (tallies := measure(worker, "val", client.val.split(job.batch_size_of("val")))) is None:
                 return False
-            self._losses[f"client_val_loss/{client.name}"] = job.task.metrics(tally)["loss"]
+            self._losses[f"client_val_loss/{client.name}"] = job.task.metrics(functools.reduce(add_tallies, tallies))[
+                "loss"
+            ]
         if self._keep_clients:
-            worker.send(File(f"clients/{client.name}.pt", as_bytes(snapshot(job.model))))
+            worker.send(File(f"clients/{client.name}.pt", as_file(snapshot(job.model))))
         return True
 
     def _is_validated(self, epochs: range) -> bool:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from exptrain.errors import ConfigError
+from exptrain.strategies import statistics
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.weighted_average import WeightedAverage, statistics_of
 from exptrain.training.job import Job
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
@@ -47,7 +47,8 @@ class LockFree(Strategy):
 
     def join(self, worker: Worker) -> None:
         super().join(worker)
-        self._statistics = WeightedAverage(statistics_of(self.job.model, self.job.traits.moving))
+        self._statistics = statistics.for_whole_model(self.job.model, self.job.traits.moving, worker.note)
+        self.optimization.on_unfreezing = self._statistics.include
         self._staleness = _Staleness()
 
     def rounds(self, step: int) -> Iterator[int]:
@@ -59,7 +60,8 @@ class LockFree(Strategy):
                 before, self._deadline = worker.meter.samples, time.monotonic() + _ROUND_SECONDS
                 done = self.turn(epoch, done)
                 counts = worker.world.all_gather(worker.meter.samples - before)
-                self._statistics.average(worker.world, counts[worker.world.rank] / max(sum(counts), 1))
+                if any(counts):
+                    self._statistics.average(worker.world, counts[worker.world.rank] / sum(counts))
                 self._addresses.check()
                 step = epoch * self.steps_per_epoch + done
                 self.optimization.schedule.advance_to(step - 1)

@@ -18,10 +18,10 @@ from exptrain.world.flat import ALIGNMENT
 from exptrain.world.memory import shared_zeros
 
 
-def pool(job: Job, update: Literal["async", "sync"] = "async") -> Strategy:
+def pool(job: Job, update: Literal["async", "sync"] = "async", exact: bool = False) -> Strategy:
     if job.settings.loader.collate:
         raise ConfigError("strategy=pool takes one sample at a time, so loader.collate=true does not apply.")
-    return AsyncPool(job) if update == "async" else SyncPool(job)
+    return AsyncPool(job) if update == "async" else SyncPool(job, exact=exact)
 
 
 pool.crosses_hosts = False  # type: ignore[attr-defined]
@@ -61,7 +61,7 @@ class SyncPool(Synchronous):
 
     def shares(self, order: Tensor, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
         for index in range(done, self.steps_per_epoch):
-            span = self.job.batching.span(len(order), index)
+            span = range(0) if self.take_step.is_alone else self.job.batching.span(len(order), index)
             yield self.worker.training_batches(epoch, self._claims.rows(order, epoch, span.start, span.stop.__le__))
 
 

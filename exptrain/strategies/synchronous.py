@@ -1,15 +1,24 @@
 """`ddp_cpu` and `single`: the ranks share out each batch, sum their gradients and step once."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 
-from exptrain.strategies.all_reduce import AllReduce, AllReduceWithChanges
+from exptrain.config.settings import Processes
+from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
-from exptrain.strategies.weighted_average import WeightedAverage, statistics_of
+from exptrain.strategies.fixed_shares import FixedShares, FixedSharesStep
+from exptrain.strategies.rank_step import RankStep
+from exptrain.strategies.shared_step import SharedStep, hook_in_the_way
+from exptrain.training import sync_batch_norm as batch_norm
 from exptrain.training.feed import Batch
+from exptrain.training.job import Coupling, Job
 from exptrain.training.speedups import sliced
-from exptrain.training.step import Step
+from exptrain.training.state.watch import StateWatch
+from exptrain.training.weights import Weights
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -17,11 +26,34 @@ _SAMPLES_THAT_KEEP_A_RANK_BUSY = 4
 
 
 class Synchronous(Strategy):
-    _shared_weights: sliced.SharedWeights | None = None
+    equals_one_process = True
+    take_step: RankStep
+
+    def __init__(
+        self, job: Job, sync_batch_norm: bool | None = False, shares: Processes | None = None, exact: bool = False
+    ) -> None:
+        """The defaults are what runs of format 1 did. Those of new runs are in conf/strategy."""
+        super().__init__(job)
+        settings = job.settings
+        is_cut_further = bool(shares) or settings.trainer.accumulate > 1 or not settings.loader.collate
+        if sync_batch_norm and is_cut_further:
+            raise ConfigError(
+                "strategy.sync_batch_norm=true needs each worker to take its share in one piece, so it does not work "
+                "with strategy.shares, trainer.accumulate or loader.collate=false. Leave one of them out."
+            )
+        if shares and (settings.strategy.threads or 1) > 1:
+            raise ConfigError("strategy.shares fixes one thread a worker, since threads change the rounding.")
+        self._has_batch_norm = bool(batch_norm.batch_norms(job.model)) and job.traits.least_share > 1
+        self._synchronises = sync_batch_norm is not False and not is_cut_further and self._has_batch_norm
+        self._shares, self._exact, self.threads = shares, exact, shares and 1
+        self._slices: sliced.SharedWeights | None = None
+        self._fixed_shares: FixedShares | None = None
 
     def processes(self, workers: int, *, asked: bool) -> int:
         batch = min(self.job.settings.trainer.batch_size, len(self.job.data.train))
         least = _SAMPLES_THAT_KEEP_A_RANK_BUSY if self.job.settings.loader.collate else 1
+        if self._shares:
+            return min(workers, self._shares)
         return workers if asked else max(min(workers, batch // least), 1)
 
     def memory(self, ranks: int) -> int:
@@ -30,50 +62,111 @@ class Synchronous(Strategy):
             return ranks * job.traits.optimizer_bytes + 2 * job.weight_bytes
         if ranks > 1 and job.settings.strategy.transport != "gloo" and self._can_slice(ranks):
             return (2 * ranks + 1) * job.weight_bytes + job.traits.optimizer_bytes + job.batch_bytes
-        return ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes) + job.batch_bytes
+        of_ranks = ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes)
+        return of_ranks + (self._shares or 0) * job.weight_bytes + job.batch_bytes
 
     def share(self, world: World) -> None:
-        if world.transport == "shm" and self._can_slice(world.size):
-            self._shared_weights = sliced.SharedWeights(self.job.trainable(), world.size)
+        job = self.job
+        self.notes += self.what_differs(world.size)
+        if self._shares:
+            self._fixed_shares = FixedShares(job, self._shares, world)
+            self.notes += self._fixed_shares.notes
+        elif world.size > 1:
+            statistics = list(batch_norm.statistics(job.model).values())
+            self._watch = StateWatch(job.code_roots(), statistics, traps=job.settings.trainer.speedups)
+            tensors, trainable = self._watch.tensors, self._watch.tensors.names_of(job.trainable().values())
+            tensors.trap([name for name in tensors.named if name not in trainable])
+            traps = tensors.trap(trainable) if world.transport == "shm" and self._can_slice(world.size) else []
+            if traps and len(traps[0].tensors) == len(job.trainable()):
+                self._slices = sliced.SharedWeights(job.trainable(), traps[0], world.size)
 
     def join(self, worker: Worker) -> None:
         job, world = self.job, worker.world
         job.take_device(world.local_rank)
-        if self._shared_weights:
-            factories = job.optimizer_factory(), job.schedule_factory(self.steps_per_epoch)
-            self.worker, self.optimization = worker, sliced.SlicedOptimization(self._shared_weights, world, *factories)
-            self.take_step = Step(worker.gradients, self.optimization, self.optimization.merge)
+        slices = sliced.SlicedUpdate(self._slices, world) if self._slices else None
+        self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch, slices and slices.segments)
+        if slices:
+            slices.optimization = self.optimization
+        if self._fixed_shares:
+            self.take_step = FixedSharesStep(worker, self.optimization, self._fixed_shares)
+        elif world.size == 1:
+            self.take_step = RankStep(worker, self.optimization)
         else:
-            super().join(worker)
-            if world.size > 1:
-                kind = AllReduceWithChanges if job.traits.changes_own_weights else AllReduce
-                self.take_step.merge = kind(list(job.trainable().values()), world)
-                self.take_step.seeds_update = True
-        self.statistics = WeightedAverage(statistics_of(job.model, job.traits.moving)) if world.size > 1 else None
+            options = {"exact": self._exact, "synchronises_batch_norm": self._synchronises}
+            self.take_step = SharedStep(worker, self.optimization, self._watch, slices, **options)
+            if reason := self._why_alone():
+                self.take_step.go_alone(reason)
 
     def rounds(self, step: int) -> Iterator[int]:
         worker, batching = self.worker, self.job.batching
         for epoch, done in self.epochs_from(step):
             order = worker.feed.order(epoch)
             for index, share in enumerate(self.shares(order, epoch, done), done):
-                whole, samples = len(batching.span(order.shape[0], index)), worker.meter.samples
-                if isinstance(self.take_step.merge, AllReduceWithChanges):
-                    self.take_step.merge.remember_weights()
+                self.take_step.read_whole_batch = functools.partial(self._read_whole_batch, order, epoch, index)
+                whole = len(batching.span(order.shape[0], index))
                 self.take_step(share, whole=whole, step=step, stream=worker.world.rank)
-                if self.statistics:
-                    self.statistics.average(worker.world, (worker.meter.samples - samples) / whole)
                 step += 1
                 yield step
 
     def shares(self, order: Tensor, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
-        """This rank's share of each of the epoch's remaining batches."""
-        world, batching = self.worker.world, self.job.batching
-        rows = (batching.rows(order, index, world.rank, world.size) for index in range(done, self.steps_per_epoch))
-        return ([batch] for batch in self.worker.training_batches(epoch, rows))
+        """This rank's shares of each of the epoch's remaining batches."""
+        world, indices = self.worker.world, range(done, self.steps_per_epoch)
+        count = 1 if self.take_step.is_alone else self._shares or world.size
+        numbers = range(world.rank, count, world.size)
+        rows = (self.job.batching.rows(order, index, number, count) for index in indices for number in numbers)
+        batches = self.worker.training_batches(epoch, rows)
+        return (list(itertools.islice(batches, len(numbers))) for _ in indices)
+
+    def before_training(self) -> None:
+        self.take_step.start()
+
+    def run_evaluation(self, part: str) -> dict[str, float] | None:
+        return self.take_step.evaluate(part)
+
+    def load_weights(self, weights: Weights) -> None:
+        self.take_step.load_weights(weights)
+
+    def state(self) -> dict[str, Any]:
+        return self.take_step.state_dict()
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.take_step.load_state_dict(state)
+
+    def what_differs(self, ranks: int) -> list[str]:
+        """Notes on what will not be as in a plain loop, because the model sees a batch in parts."""
+        settings, coupling = self.job.settings, self.job.traits.coupling
+        if ranks == 1 and not self._shares and settings.trainer.accumulate == 1:
+            return []
+        notes, is_alone = [], ranks > 1 and not self._shares and settings.trainer.accumulate == 1 and self._why_alone()
+        if self._has_batch_norm and not self._synchronises and not is_alone:
+            notes.append("BatchNorm normalises by a part of each batch, since strategy.sync_batch_norm is off.")
+        if coupling is Coupling.IN_THE_MODEL and not is_alone:
+            notes.append("The model mixes the samples of a batch, and sees only a part of each, unlike a plain loop.")
+        if coupling is Coupling.IN_THE_LOSS and not settings.task.whole_batch:
+            notes.append(
+                "The loss is not the mean of the losses of a batch's parts, so the result differs from a plain loop's. "
+                "If it couples samples, as Dice and contrastive losses do, set task.whole_batch=true."
+                + " If it is a mean over tokens, have task.step return their count as `weight`."
+                * bool(settings.task.step)
+            )
+        return notes
+
+    def _why_alone(self) -> str | None:
+        task = self.job.settings.task
+        if task.whole_batch and task.step:
+            return "task.step calls the model itself, so task.whole_batch gives it the whole batch"
+        if self._exact and (hook := hook_in_the_way(dict(self.job.model.named_parameters()))):
+            return hook
+        is_coupled = self._exact and self.job.traits.coupling is Coupling.IN_THE_MODEL
+        return "in a trial, the halves of a batch did not give the gradients of the whole" if is_coupled else None
+
+    def _read_whole_batch(self, order: Tensor, epoch: int, index: int) -> Batch:
+        rows = self.job.batching.rows(order, index)
+        return next(self.worker.feed.batches("train", epoch, [rows], self.worker.meter, loaders=False))
 
     def _can_slice(self, ranks: int) -> bool:
         job = self.job
-        can_share = job.traits.can_share_weights and not job.traits.sparse_gradients
+        can_share = job.traits.can_share_weights and not job.traits.sparse_gradients and not self._shares
         return can_share and sliced.applies(list(job.trainable().values()), job.optimizer_factory(), ranks)
 
 

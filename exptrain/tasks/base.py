@@ -54,13 +54,13 @@ class Task:
 
     def loss(self, model: nn.Module, batch: Any, count: int) -> Loss:
         """The loss on a batch of `count` samples."""
-        return Loss(*self._compare(*self._predict(model, batch), count))
+        return Loss(*self.compare(*self.predict(model, batch), count))
 
     def measure(self, model: nn.Module, batch: Any, count: int, observer: Observer | None = None) -> Tally:
-        prediction, target = self._predict(model, batch)
+        prediction, target = self.predict(model, batch)
         if observer:
             observer(*self.for_user_metrics(prediction.cpu(), target.cpu()))
-        loss, weight = self._compare(prediction, target, count)
+        loss, weight = self.compare(prediction, target, count)
         return {"loss": self.total(loss.item(), weight), "weight": weight, **self.tally(prediction, target)}
 
     def metrics(self, tally: Tally) -> dict[str, float]:
@@ -90,7 +90,7 @@ class Task:
     def summarize(self, tally: Tally) -> dict[str, float]:
         return {}
 
-    def _predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError("Each sample must be a pair (input, target). For other samples, set task.step.")
         prediction = model(batch[0])
@@ -105,7 +105,7 @@ class Task:
             target = _as_tensor(target, self.batched).to(prediction.device)
         return self.align(prediction, target)
 
-    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+    def compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
         loss = self.criterion(prediction, target)
         if loss.numel() != 1:
             raise ConfigError(f"task.loss gave {loss.numel()} values, not one. Use reduction=mean or sum.")

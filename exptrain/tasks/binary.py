@@ -36,8 +36,8 @@ class Binary(Task):
         hits, wrong = tally["hits"], tally["wrong"]
         return {"accuracy": 1 - ratio(wrong, tally["labels"]), "f1": 2 * hits / max(2 * hits + wrong, 1)}
 
-    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+    def compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
         if not prediction.is_cuda:
-            return super()._compare(prediction, target, count)
+            return super().compare(prediction, target, count)
         with torch.autocast("cuda", enabled=False):  # It refuses BCELoss, even on fp32 values.
-            return super()._compare(prediction, target, count)
+            return super().compare(prediction, target, count)

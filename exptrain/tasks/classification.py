@@ -84,11 +84,11 @@ class Classification(Task):
     def summarize(self, tally: Tally) -> dict[str, float]:
         return {"accuracy": ratio(tally["correct"], tally["labels"])}
 
-    def _compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
+    def compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
         try:
             if not target.is_cpu and self._skips_and_weighs and not target.is_floating_point():
                 self._check_labels(target, prediction.shape[1])
-            return super()._compare(prediction, target, count)
+            return super().compare(prediction, target, count)
         except IndexError as error:
             raise ConfigError(
                 f"{error} The model has {prediction.shape[1]} outputs. If the labels do not count from 0, "

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-
 from exptrain.errors import ConfigError
 from exptrain.storage.events import Checkpoint, File
+from exptrain.training import storable
 from exptrain.training.progress import Progress, crossed
-from exptrain.training.weights import Weights, as_bytes, snapshot
+from exptrain.training.weights import Weights, as_file, snapshot
 from exptrain.training.worker import Worker
 
 FORMAT = 2
@@ -39,7 +38,7 @@ def newest_whole(paths: list[Path]) -> tuple[Saved | None, list[str]]:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.load does not look at the checksums.
                     raise zipfile.BadZipFile
-            saved: Saved = torch.load(path, weights_only=True)
+            saved: Saved = storable.load(path)
             found = saved["format"]
         except Exception:
             notes.append(f"The checkpoint {path.name} is damaged, so the run goes back to the one before it.")
@@ -69,12 +68,12 @@ class Checkpointer:
                 part.load_state_dict(saved[name])
         self.best = saved["best"]
         if self.best:  # The file may be from later than this checkpoint.
-            self._worker.report(File("best.pt", as_bytes(self.best)))
+            self._worker.report(File("best.pt", as_file(self.best)))
 
     def keep_as_best(self) -> None:
         if self._worker.leads:
             self.best = snapshot(self._worker.job.model)
-            self._worker.send(File("best.pt", as_bytes(self.best)))
+            self._worker.send(File("best.pt", as_file(self.best)))
 
     def is_due(self, *, validated: bool) -> bool:
         """By this rank's clock. The ranks may disagree."""
@@ -92,8 +91,8 @@ class Checkpointer:
             weights = snapshot(worker.job.model)
             content = {"format": FORMAT, "weights": weights, "best": self.best} | self._constants | states
             content |= {"step": progress.step, "validations": progress.validations}
-            worker.send(Checkpoint(progress.step, as_bytes(content)))
-            worker.send(File("last.pt", as_bytes(weights)))
+            worker.send(Checkpoint(progress.step, storable.to_bytes(content)))
+            worker.send(File("last.pt", as_file(weights)))
         worker.world.barrier()
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._cost = self._saved_at - began

@@ -1,6 +1,7 @@
 """Validation and testing, shared out over the ranks. Each sample counts exactly once."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -11,23 +12,30 @@ from exptrain.tasks.own_metrics import Observations
 from exptrain.training.worker import Worker
 
 
-def evaluate(worker: Worker, part: str) -> dict[str, float] | None:
+def evaluate(
+    worker: Worker, part: str, *, ranks: int | None = None, on_each_rank: bool = False
+) -> dict[str, float] | None:
     """The part's metrics, the same on every rank, or None if the run was told to stop meanwhile.
 
-    Ranks take whole batches in turn, so the batches are those that one process would see.
+    The first `ranks` ranks take whole batches in turn, so the batches are those that one process would see.
+    With `on_each_rank` every rank takes them all, for a model that changes as it is evaluated.
     """
     job, world = worker.job, worker.world
     rows, size = getattr(job.data, part).rows, job.batch_size_of(part)
     if not len(rows):
         return {}
-    mine = (rows[start : start + size] for start in range(world.rank * size, len(rows), world.size * size))
+    ranks = 1 if on_each_rank else ranks or world.size
+    starts = range(0, len(rows), size)[0 if on_each_rank else world.rank :: ranks]
+    mine = (rows[start : start + size] for start in starts if world.rank < ranks or on_each_rank)
     observations = Observations() if job.own_metrics else None
     tallies = world.all_gather(measure(worker, part, mine, observations))
     if None in tallies:
         return None
-    metrics = job.task.metrics(functools.reduce(add_tallies, filter(None, tallies)))
+    # Added in the batches' order, so that the rounding does not depend on the number of ranks.
+    in_order = itertools.chain.from_iterable(itertools.zip_longest(*filter(None, tallies[:ranks])))
+    metrics = job.task.metrics(functools.reduce(add_tallies, filter(None, in_order)))
     if observations:
-        of_ranks = world.gather(observations)
+        of_ranks = world.gather(observations)[:ranks]
         metrics |= world.broadcast(job.own_metrics.values(of_ranks) if worker.leads else {})
     return metrics
 
@@ -35,19 +43,20 @@ def evaluate(worker: Worker, part: str) -> dict[str, float] | None:
 @torch.no_grad()
 def measure(
     worker: Worker, part: str, requests: Iterable[Tensor], observations: Observations | None = None
-) -> Tally | None:
-    """This rank's own tally of some batches, or None if the run was told to stop."""
-    job = worker.job
-    tally: Tally = {}
+) -> list[Tally] | None:
+    """A tally for each of some batches, or None if the run was told to stop."""
+    job, tallies = worker.job, list[Tally]()
     job.model.eval()
     for batch in worker.feed.batches(part, 0, requests):
         row = int(batch.rows[0])
         observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
+        tallies.append({})
         for content, count in batch.seeded_micro_batches(job.settings.seed, part, row):
             if worker.stop.signal:
+                job.model.train()
                 return None
             with job.autocast():
-                tally = add_tallies(tally, job.task.measure(job.model, content, count, observer))
+                tallies[-1] = add_tallies(tallies[-1], job.task.measure(job.model, content, count, observer))
             worker.world.pulse.beat()
     job.model.train()
-    return tally
+    return tallies

@@ -76,20 +76,25 @@ class Feed:
         self._world.barrier()
         return self._order
 
-    def batches(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None = None) -> Iterator[Batch]:
+    def batches(
+        self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None = None, *, loaders: bool = True
+    ) -> Iterator[Batch]:
         """A batch for each tensor of rows, in order. Loaders draw on `requests` ahead of the caller."""
-        if (most := self._settings.trainer.accumulate) == 1 or not self._settings.loader.collate:
-            yield from self._read(part, epoch, requests, meter)
+        most = 1 if self._settings.task.whole_batch and part != "train" else self._settings.trainer.accumulate
+        if most == 1 or not self._settings.loader.collate:
+            yield from self._read(part, epoch, requests, meter, loaders)
             return
         cut, ahead = itertools.tee(rows.tensor_split(self._batching.parts(len(rows), most)) for rows in requests)
-        loaded = self._read(part, epoch, itertools.chain.from_iterable(ahead), meter)
+        loaded = self._read(part, epoch, itertools.chain.from_iterable(ahead), meter, loaders)
         for rows in cut:
             micro_batches = list(itertools.islice(loaded, len(rows)))
             whole = Batch(epoch, torch.cat(rows), [one.content for one in micro_batches], counts=tuple(map(len, rows)))
             yield whole if len(rows) > 1 else micro_batches[0]
 
-    def _read(self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None) -> Iterator[Batch]:
-        if self._loaders:
+    def _read(
+        self, part: str, epoch: int, requests: Iterable[Tensor], meter: Meter | None, loaders: bool
+    ) -> Iterator[Batch]:
+        if self._loaders and loaders:
             loaded = self._loaders.read(part, epoch, requests)
         else:
             loaded = ((rows, self._readers[part].read(rows, epoch) if rows.numel() else None) for rows in requests)

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,16 @@ from exptrain.training.prepare.fine_tuning import freeze
 from exptrain.world.base import World
 
 
+class Coupling(enum.Enum):
+    """Whether the samples of a batch affect each other's gradients, BatchNorm aside."""
+
+    NONE = enum.auto()
+    IN_THE_MODEL = enum.auto()
+    IN_THE_LOSS = enum.auto()
+    UNKNOWN = enum.auto()
+    """It was not tried, or the model draws random numbers even with its dropout off."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a trial step showed about the model."""
@@ -53,6 +65,7 @@ class Traits:
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
     channels_last: bool = False
+    coupling: Coupling = Coupling.UNKNOWN
 
     @property
     def can_share_weights(self) -> bool:
@@ -87,6 +100,13 @@ class Job:
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+
+    def frozen(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for name, tensor in self.model.named_parameters() if not tensor.requires_grad}
+
+    def code_roots(self) -> dict[str, Any]:
+        """The user's code that a step runs, by the names under which its state is reported."""
+        return {"": self.model, "task.step" if self.settings.task.step else "task.loss": self.task.criterion}
 
     @property
     def weight_bytes(self) -> int:
@@ -127,8 +147,10 @@ class Job:
     def schedule_factory(self, steps_per_epoch: int) -> ScheduleFactory:
         return ScheduleFactory(self.settings.scheduler, self.settings.trainer, steps_per_epoch, self.traits.mode)
 
-    def optimization(self, steps_per_epoch: int) -> Optimization:
-        return Optimization(self.trainable(), self.optimizer_factory(), self.schedule_factory(steps_per_epoch))
+    def optimization(self, steps_per_epoch: int, tensors: Mapping[str, Tensor] | None = None) -> Optimization:
+        """Of the parameters that train, or of `tensors` that stand for some of them."""
+        factories = self.optimizer_factory(), self.schedule_factory(steps_per_epoch)
+        return Optimization(tensors or self.trainable(), self.frozen(), *factories)
 
 
 def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:

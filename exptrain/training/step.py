@@ -32,24 +32,31 @@ class Update(Protocol):
     def step(self, factor: float = 1.0) -> None: ...
 
 
-@dataclass
 class Step:
-    gradients: "Gradients"
-    optimization: Update
-    merge: Merge = lambda weight: weight
-    seeds_update: bool = False
+    def __init__(self, gradients: "Gradients", optimization: Update, merge: Merge = lambda weight: weight) -> None:
+        self.gradients, self.optimization, self.merge = gradients, optimization, merge
+        self.seeds_update = False
+        """Where each rank updates a copy of the model, an optimizer that draws must draw the same on all."""
 
     def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
         """Trains on `batches`, which are this rank's share of a batch of `whole` samples."""
-        weight = sum(self.gradients.backward(batch, whole=whole, step=step, stream=stream) for batch in batches)
-        weight = self.merge(weight)
-        if self.seeds_update:  # As rank 0 was seeded, so that an optimizer that draws does the same on every rank.
+        weight = self.merged_gradients(batches, whole, step, stream)
+        self.update(self.gradients.correction(weight, whole), step)
+
+    def merged_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+        return self.merge(self.own_gradients(batches, whole, step, stream))
+
+    def own_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+        return sum(self.gradients.backward(batch, whole=whole, step=step, stream=stream) for batch in batches)
+
+    def update(self, factor: float, step: int) -> None:
+        if self.seeds_update:
             seeds.seed_everything(seeds.derive("layers", self.gradients.seed, "train", step, 0))
         self.optimization.schedule.advance_to(step)
-        self.optimization.step(self.gradients.correction(weight, whole))  # Calls `update`, below.
+        self.optimization.step(factor)  # Calls `update_weights`, below.
 
 
-def update(tensors: Iterable[Tensor], step: Callable[[], Any], factor: float, clip_norm: float | None) -> None:
+def update_weights(tensors: Iterable[Tensor], step: Callable[[], Any], factor: float, clip_norm: float | None) -> None:
     """Scales and clips the gradients, calls the optimizer's `step`, and clears the gradients."""
     used = [tensor for tensor in tensors if tensor.grad is not None]
     if factor != 1.0:
@@ -83,27 +90,31 @@ class Gradients:
         """
         added = 0.0
         for content, count in batch.seeded_micro_batches(self.seed, "train", step, stream):
-            loss = self.compute(content, count, whole)
-            total = self.task.total(loss.value.item(), loss.weight)
-            if not math.isfinite(total):
-                name = "NaN" if math.isnan(total) else "infinite"
-                raise TrainingError(f"the loss is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
-            if total and not loss.value.requires_grad:
-                raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
-            self.meter.add(count, total, loss.weight, loss.further)
-            self.pulse.beat()
-            added += loss.weight
+            loss, weight = self.compute(content, count, whole)
+            self.record(loss, count, step)
+            added += weight
         return added
 
-    def compute(self, content: Any, count: int, whole: int) -> Loss:
+    def compute(self, content: Any, count: int, whole: int) -> tuple[Loss, float]:
         with self.autocast():
             loss = self.task.loss(self.model, content, count)
-        if loss.weight and loss.value.requires_grad:
-            value = self.before_backward(loss.value, loss.weight) if self.before_backward else loss.value
-            # A mean over a share counts by its part of the batch. A loss with `reduction=sum` simply adds up.
-            scale = 1.0 if self.task.sums else loss.weight / whole
-            (value if scale == 1.0 else value * scale).backward()  # type: ignore[no-untyped-call]
-        return loss
+        # A mean over a share counts by its part of the batch. A whole batch is not scaled, so hooks see true gradients.
+        weight = whole if count == whole and loss.weight else loss.weight
+        if weight and loss.value.requires_grad:
+            value = self.before_backward(loss.value, weight) if self.before_backward else loss.value
+            (value if self.task.sums or weight == whole else value * (weight / whole)).backward()  # type: ignore[no-untyped-call]
+        return loss, weight
+
+    def record(self, loss: Loss, count: int, step: int, part: float = 1.0) -> None:
+        """`part` is how much of the loss is this rank's."""
+        total = self.task.total(loss.value.item(), loss.weight)
+        if not math.isfinite(total):
+            name = "NaN" if math.isnan(total) else "infinite"
+            raise TrainingError(f"the loss is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
+        if total and not loss.value.requires_grad:
+            raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
+        self.meter.add(count, total * part, loss.weight * part, loss.further)
+        self.pulse.beat()
 
     def correction(self, weight: float, whole: int) -> float:
         """The factor that turns the shares' gradients into the batch's, whose total `weight` they could not know.

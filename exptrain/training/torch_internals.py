@@ -2,8 +2,9 @@
 
 import importlib.util
 import sys
+from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -18,6 +19,10 @@ def has_hooks(layer: nn.Module) -> bool:
     """Whether any code looks into a layer, which must then be called just as it was written. In doubt, it does."""
     is_hooked = any(getattr(layer, name, True) or getattr(modules, f"_global{name}", True) for name in _MODULE_HOOKS)
     return is_hooked or "forward" in vars(layer) or getattr(layer, "_compiled_call_impl", None) is not None
+
+
+def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
+    return any(getattr(t, "_backward_hooks", None) or getattr(t, "_post_accumulate_grad_hooks", None) for t in tensors)
 
 
 def has_loaded_dynamo() -> bool:

@@ -1,16 +1,18 @@
 """All that one rank has to work with."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from exptrain.storage.events import Note
 from exptrain.system.flags import StopFlag
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
 from exptrain.training.step import Gradients
+from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.world.base import World
 
 
@@ -27,10 +29,16 @@ class Worker:
     unsent: Callable[[], list[Any]] = list
     """On a host without the run's folder: takes the events that wait for rank 0 to send them."""
 
+    give_cores_to_rank_0: Callable[[], None] = lambda: None
+    told: set[str] = field(default_factory=set)
+
     @classmethod
     def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":
         meter = Meter()
-        gradients = Gradients(job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse)
+        is_gathered = job.settings.task.whole_batch and not job.settings.task.step
+        gradients = (WholeBatchGradients if is_gathered else Gradients)(
+            job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse
+        )
         return cls(job, world, feed, gradients, meter, stop, send)
 
     @property
@@ -46,6 +54,12 @@ class Worker:
         """Sends an event that every rank knows of, once."""
         if self.leads:
             self.send(event)
+
+    def note(self, text: str) -> None:
+        """Tells the user, once, of what every rank knows."""
+        if text not in self.told:
+            self.told.add(text)
+            self.report(Note(text))
 
     def training_batches(self, epoch: int, requests: Iterable[Tensor]) -> Iterator[Batch]:
         return self.feed.batches("train", epoch, requests, self.meter)

@@ -28,6 +28,9 @@ class World:
         self.rank = self.local_rank = rank
         self.pulse = pulse
 
+    def stop_polling(self) -> None:
+        """From now on this rank sleeps while it waits, which leaves its core to others."""
+
     def barrier(self) -> None:
         """Returns when all ranks have called it."""
 

@@ -62,5 +62,5 @@ class Addresses:
         if [tensor.data_ptr() for tensor in self._tensors] != self._addresses:
             raise TrainingError(
                 "the model replaced a parameter's data while it trained, so its weights cannot be shared. "
-                "Use strategy=ddp_cpu strategy.transport=gloo"
+                "Use strategy=ddp_cpu"
             )

@@ -55,6 +55,9 @@ class TwoLevelWorld(World):
             self._across = World()
         self._across.join(0, pulse)
 
+    def stop_polling(self) -> None:
+        self._local.stop_polling()
+
     def barrier(self) -> None:
         self.any(0)
 

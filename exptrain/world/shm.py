@@ -30,6 +30,9 @@ class SharedMemoryWorld(World):
         self._words = shared_zeros(2, size, _CACHE_LINE_WORDS, dtype=torch.int64).numpy()[:, :, 0]
         self._turn = 0
 
+    def stop_polling(self) -> None:
+        self._poll_seconds = 0.0
+
     def barrier(self) -> None:
         """A dissemination barrier: log2(size) signals for each rank, and no counter that all contend for."""
         began = time.perf_counter()

@@ -36,7 +36,8 @@ def test_batchnorm_and_dropout_are_those_of_ddp_cpu_and_resume_to_the_same_bits(
     assert 0 < Run("run").summary["steps"] < 14
     resumed = Run(exptrain.resume("run", quiet=True)["dir"])
     assert_close(resumed.weights(), train(*words, *DDP, "model.visit=0").weights(), 0)
-    assert_close(resumed.weights(), train(*words, "strategy=ddp_cpu", "strategy.workers=3", "model.visit=0").weights())
+    on_cpu = "strategy=ddp_cpu", "strategy.workers=3", "strategy.sync_batch_norm=false"
+    assert_close(resumed.weights(), train(*words, *on_cpu, "model.visit=0").weights())
 
 
 def test_sparse_gradients_are_refused():

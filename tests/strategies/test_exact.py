@@ -164,7 +164,8 @@ def test_a_column_of_outputs_meets_a_row_of_targets_pair_by_pair(strategy):
 
 @under("ddp_cpu", "gloo")
 def test_batchnorm_statistics_are_averaged_and_no_share_has_one_sample(strategy):
-    run = train(*own(), *strategy, "model.norm=true", "optimizer.lr=0", "trainer.batch_size=7", "model.journal=seen")
+    words = "model.norm=true", "strategy.sync_batch_norm=false", "optimizer.lr=0", "trainer.batch_size=7"
+    run = train(*own(), *strategy, *words, "model.journal=seen")
     assert min(len(note["rows"]) for note in mine.notes("seen") if note["stage"] == "train") >= 2
     # The mean of the shares' means, weighted by samples, is the batch's mean.
     model = plain.fresh(mine.Net, norm=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from exptrain.training.device import CPU, moved
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import SCHEDULED, Schedule, ScheduleFactory
 from exptrain.training.speedups.optimizer import DirectStep, without_dynamo
-from exptrain.training.step import update
+from exptrain.training.step import update_weights
 
 OptimizerState = dict[str, Any]
 """`state_dict`: the optimizer's own. `names`: the parameter behind each of the numbers in it."""
@@ -23,22 +23,40 @@ _OF_THE_SCHEDULE = (*SCHEDULED, "initial_lr", "max_lr", "min_lr")
 
 class Optimization:
     def __init__(
-        self, tensors: Mapping[str, Tensor], factory: OptimizerFactory, schedules: ScheduleFactory | None = None
+        self,
+        tensors: Mapping[str, Tensor],
+        frozen: Mapping[str, Tensor],
+        factory: OptimizerFactory,
+        schedules: ScheduleFactory | None = None,
     ) -> None:
-        self.tensors, self.factory = dict(tensors), factory
+        """One of the `frozen` tensors joins the optimizer when it first has a gradient."""
+        self.tensors, self.frozen, self.factory = dict(tensors), dict(frozen), factory
+        self.on_unfreezing: Callable[[str], None] = lambda name: None
         self._quickly = without_dynamo if factory.speedups else contextlib.nullcontext
         with self._quickly():
             self.optimizer = factory.build(self.tensors)
         self.schedule = Schedule(self.optimizer, factory.group_names, schedules)
-        self._step = DirectStep(self.optimizer) if factory.speedups else lambda: self.optimizer.step()
+        self.call_step = DirectStep(self.optimizer) if factory.speedups else lambda: self.optimizer.step()
 
     def step(self, factor: float = 1.0) -> None:
         """Steps on `factor` times the tensors' gradients."""
-        update(self.tensors.values(), self._step, factor, self.factory.clip_norm)
+        self._unfreeze([name for name, tensor in self.frozen.items() if tensor.grad is not None])
+        update_weights(self.tensors.values(), self.call_step, factor, self.factory.clip_norm)
 
     def fresh(self) -> "Optimization":
         """A new optimizer over the same tensors, without a schedule of its own."""
-        return Optimization(self.tensors, self.factory)
+        fresh = Optimization(self.tensors, self.frozen, self.factory)
+        fresh.on_unfreezing = self.on_unfreezing
+        return fresh
+
+    def add(self, named: Mapping[str, Tensor]) -> None:
+        """Into the groups that there are, so that the schedule goes on as it is."""
+        with self._quickly():
+            other = self.factory.build(named)
+        for group, more in zip(self.optimizer.param_groups, other.param_groups, strict=False):
+            group["params"] += more["params"]
+        self.optimizer.state.update({tensor: other.state[tensor] for tensor in named.values() if tensor in other.state})
+        self.tensors |= named
 
     def state(self) -> OptimizerState:
         """On the CPU, wherever the tensors are."""
@@ -46,6 +64,7 @@ class Optimization:
             return {"state_dict": moved(self.optimizer.state_dict(), CPU), "names": self._names()}
 
     def load(self, state: OptimizerState) -> None:
+        self._unfreeze(name for name in state.get("names", ()) if name in self.frozen)
         # The schedule is replayed, not loaded, so that it follows a run that has been made longer.
         ours = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * self.schedule.is_active
         kept = [{key: group[key] for key in ours if key in group} for group in self.optimizer.param_groups]
@@ -59,6 +78,11 @@ class Optimization:
         by_name = state_by_name(state)
         for name, tensor in ((name, tensor) for name, tensor in self.tensors.items() if name in by_name):
             self._load_exactly(tensor, by_name[name], replace="state_dict" not in state)
+
+    def _unfreeze(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.on_unfreezing(name)
+            self.add({name: self.frozen.pop(name)})
 
     def _names(self) -> list[str]:
         names = {tensor: name for name, tensor in self.tensors.items()}

@@ -9,7 +9,7 @@ from torch import Tensor, optim
 from exptrain.config import targets
 from exptrain.config.settings import Spec, as_patterns
 from exptrain.errors import ConfigError
-from exptrain.training.names import picked
+from exptrain.training.names import matching, picked
 from exptrain.training.speedups.optimizer import can_fuse
 
 
@@ -28,12 +28,11 @@ class OptimizerFactory:
         self.group_names = list(groups)
         self._general = general_options(spec)
         self._options = [_for_torch(group, without="params") for group in groups.values()]
-        self._group_of: dict[str, int] = {}
-        for number, (name, group) in enumerate(groups.items(), 1):
+        self._patterns = [as_patterns(group["params"]) for group in groups.values()]
+        for number, (name, patterns) in enumerate(zip(groups, self._patterns, strict=True), 1):
             key = f"optimizer.param_groups.{name}.params"
-            if not (members := picked(names, as_patterns(group["params"]), key) - self._group_of.keys()):
+            if number not in map(self._group_of, picked(names, patterns, key)):
                 raise ConfigError(f"{key}: the groups before it have taken all its weights. Put it before them.")
-            self._group_of |= dict.fromkeys(members, number)
 
     @property
     def kind(self) -> Any:
@@ -42,13 +41,16 @@ class OptimizerFactory:
     def build(self, named: Mapping[str, Tensor]) -> optim.Optimizer:
         # Group 0 has the weights that no pattern matches. Empty groups are kept, so that all ranks have the same.
         groups = [
-            {"params": [tensor for name, tensor in named.items() if self._group_of.get(name, 0) == number], **options}
+            {"params": [tensor for name, tensor in named.items() if self._group_of(name) == number], **options}
             for number, options in enumerate([{}, *self._options])
         ]
         make, tensors = targets.bind(self._general, "optimizer"), list(named.values())
         fuses = self._may_fuse and can_fuse(make.func, [self._general, *self._options], tensors)
         with targets.blamed_on(f"optimizer ({', '.join(f'{name}={value}' for name, value in self._general.items())})"):
             return make(groups if self._options else tensors, **({"fused": True} if fuses else {}))  # type: ignore[no-any-return]
+
+    def _group_of(self, name: str) -> int:
+        return next((number for number, some in enumerate(self._patterns, 1) if matching([name], some)), 0)
 
     def check_groups(self) -> None:
         """torch checks an optimizer's own arguments, but lets a group have any key and any value."""

@@ -67,7 +67,7 @@ class ScheduleFactory:
 class Schedule:
     def __init__(self, optimizer: Optimizer, group_names: list[str], factory: ScheduleFactory | None) -> None:
         self._optimizer, self._group_names, self._ticks = optimizer, group_names, 0
-        self._scheduler = factory.build(optimizer) if factory else None
+        self._scheduler: Any = factory.build(optimizer) if factory else None
         self.is_active = self._scheduler is not None
         self._steps_per_tick = factory and {"step": 1, "epoch": factory.steps_per_epoch}.get(factory.settings.interval)
 

@@ -10,16 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from exptrain import seeds
+from exptrain.config import targets
 from exptrain.config.targets import blamed_on
 from exptrain.data.loading.generators import generators_of
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated
 from exptrain.tasks.own_metrics import Observations
+from exptrain.training import storable
 from exptrain.training.device import count_gpus
 from exptrain.training.job import Job, Traits
+from exptrain.training.prepare.coupling import find_coupling
 from exptrain.training.prepare.fine_tuning import is_frozen
 from exptrain.training.speedups import convolutions
+from exptrain.training.state import attributes
 from exptrain.training.torch_internals import has_loaded_dynamo, is_batch_norm, load_dynamo
 
 _SAMPLES, _SAMPLES_FOR_METRICS = 3, 16
@@ -30,9 +34,10 @@ _ROUNDING = {"fp32": 0.02, "bf16": 0.3}
 def with_traits(job: Job) -> Job:
     """The job with its traits known. Its convolutions are sped up if a trial step then gives the same gradients."""
     notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job)]
-    traits, generators, needs_dynamo = isolated(
+    (traits, made_late), generators, needs_dynamo = isolated(
         lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, has_loaded_dynamo())
     )
+    notes += made_late
     if needs_dynamo:
         load_dynamo()
     for name, reader in job.readers.items():
@@ -48,6 +53,8 @@ def with_traits(job: Job) -> Job:
         )
     if len(job.trainable()) < len(list(job.model.parameters())):
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
+    if _may_cut_batches(job):
+        traits = dataclasses.replace(traits, coupling=find_coupling(job))
     if not traits.overlapping_weights and _allows_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
@@ -58,7 +65,7 @@ def with_traits(job: Job) -> Job:
 
 def draws_random_numbers(job: Job) -> bool:
     def attempt() -> bool:
-        batch, count = _first_batch(job, "train")
+        batch, count = first_batch(job, "train")
         generators = generators_of(job.model).values()
         before = [generator.state() for generator in generators]
         with contextlib.suppress(Exception):  # What fails only in training is reported by the rank that meets it.
@@ -66,6 +73,13 @@ def draws_random_numbers(job: Job) -> bool:
         return [generator.state() for generator in generators] != before
 
     return isolated(attempt)
+
+
+def _may_cut_batches(job: Job) -> bool:
+    settings = job.settings
+    strategy = targets.locate(str(settings.strategy.spec.get("_target_")), "strategy._target_")
+    has_ranks = not getattr(strategy, "one_process", False)
+    return getattr(strategy, "equals_one_process", False) and (has_ranks or settings.trainer.accumulate > 1)
 
 
 def _check_validation_is_there(job: Job) -> list[str]:
@@ -87,8 +101,8 @@ def _check_device(job: Job) -> list[str]:
     return ["trainer.device=auto chose the CPU."] if job.settings.trainer.device == "auto" else []
 
 
-def _try_step(job: Job) -> Traits:
-    weights = job.trainable()
+def _try_step(job: Job) -> tuple[Traits, list[str]]:
+    weights, keys = job.trainable(), set(job.model.state_dict())
     before = _checksums(weights)
     norms = [module for module in job.model.modules() if is_batch_norm(module) and not is_frozen(module)]
     values_per_sample: list[int] = []
@@ -113,9 +127,16 @@ def _try_step(job: Job) -> Traits:
     optimization = dataclasses.replace(job, traits=traits).optimization(steps)
     with blamed_on("A trial step of the optimizer"):
         optimization.step()
+    for whose, state in (("model", job.model.state_dict()), ("optimizer", optimization.state()["state_dict"])):
+        if found := storable.obstacle(state, f"{whose}.state_dict()"):
+            raise ConfigError(
+                f"A checkpoint cannot hold {found}: loading it could run code. Keep such state as tensors, arrays, "
+                "numbers or text, in dicts, lists or deques."
+            )
     kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
     dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
-    return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense))
+    notes = [attributes.made_late(name) for name in sorted(job.model.state_dict().keys() - keys)[:1]]
+    return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense)), notes
 
 
 def _sample_bytes(job: Job) -> int:
@@ -129,7 +150,7 @@ def _sample_bytes(job: Job) -> int:
             sizes[tensor.data_ptr()] = tensor.nbytes
             return tensor
 
-        batch, count = _first_batch(job, "train", samples)
+        batch, count = first_batch(job, "train", samples)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), job.autocast():
             job.task.loss(job.model, batch, count)
         return sum(sizes.values())
@@ -145,7 +166,7 @@ def _overlap(model: nn.Module) -> bool:
 
 
 def _moving_frozen(job: Job) -> tuple[str, ...]:
-    frozen = {name: tensor for name, tensor in job.model.named_parameters() if not tensor.requires_grad}
+    frozen = job.frozen()
     before = _checksums(frozen)
     for tensor in job.trainable().values():
         tensor.detach().mul_(1.01)  # An average of weights that have not moved yet would not move either.
@@ -160,7 +181,7 @@ def _checksums(weights: dict[str, nn.Parameter]) -> list[tuple[int, str]]:
     return [(tensor.data_ptr(), repr(tensor.detach().sum().item())) for tensor in weights.values()]
 
 
-def _first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]:
+def first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]:
     rows = getattr(job.data, name).rows[: min(samples, job.batch_size_of(name))]
     with blamed_on(f"Reading the {name} data"):
         batch = job.readers[name].read(rows, epoch=-1)
@@ -168,7 +189,7 @@ def _first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int
 
 
 def _backward(job: Job) -> None:
-    batch, count = _first_batch(job, "train")
+    batch, count = first_batch(job, "train")
     with blamed_on("A trial of the model on the first samples"):
         with job.autocast():
             loss, weight, _ = job.task.loss(job.model, batch, count)
@@ -180,7 +201,7 @@ def _metric_names(job: Job) -> list[str]:
     names: list[str] = []
     for name in ("test", "val"):
         if len(getattr(job.data, name)):
-            batch, count = _first_batch(job, name)
+            batch, count = first_batch(job, name)
             with blamed_on(f"A trial of the model on the {name} data"), torch.no_grad(), job.autocast():
                 names = list(job.task.metrics(job.task.measure(job.model, batch, count)))
                 names += _own_metric_names(job, name) if job.own_metrics else []

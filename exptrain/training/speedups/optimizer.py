@@ -49,6 +49,7 @@ class DirectStep:
         self._applies = is_stock(self._kind)
         is_sgd = self._kind is optim.SGD and hasattr(torch, "_fused_sgd_")
         self._is_fused_sgd = is_sgd and all(g["fused"] and not g["dampening"] for g in optimizer.param_groups)
+        self._strides = self._present_strides() if optimizer.defaults.get("fused") else None
 
     @property
     def applies(self) -> bool:
@@ -63,6 +64,8 @@ class DirectStep:
 
     def __call__(self) -> None:
         optimizer = self._optimizer
+        if self._strides is not None:
+            self._unfuse_if_relaid()
         groups = [self._with_momentum(group) for group in optimizer.param_groups] if self._is_fused_sgd else []
         if not self.applies:
             optimizer.step()
@@ -71,6 +74,21 @@ class DirectStep:
             self._bare(optimizer)
         for used, momenta, options in (group for group in groups if group[0]):
             torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
+
+    def _unfuse_if_relaid(self) -> None:
+        """A fused kernel walks a weight and its state through memory side by side, so a model must not reorder it."""
+        before, self._strides = self._strides or [], self._present_strides()
+        if self._strides != before and len(self._strides) == len(before):
+            self._is_fused_sgd, self._strides = False, None
+            for group in self._optimizer.param_groups:
+                group["fused"] = None
+
+    def _present_strides(self) -> list[tuple[int, ...]]:
+        return [tensor.stride() for group in self._optimizer.param_groups for tensor in group["params"]]
+
+    def forget_layout(self) -> None:
+        """For when the optimizer was given other tensors."""
+        self._strides = None if self._strides is None else self._present_strides()
 
     def _with_momentum(self, group: dict[str, Any]) -> tuple[list[Any], list[Tensor], dict[str, Any]]:
         """Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values."""

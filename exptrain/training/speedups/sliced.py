@@ -13,10 +13,10 @@ from torch import Tensor
 
 from exptrain.training.optim.optimization import Optimization, OptimizerState, state_by_name
 from exptrain.training.optim.param_groups import OptimizerFactory
-from exptrain.training.optim.schedule import ScheduleFactory
-from exptrain.training.speedups.optimizer import is_stock
+from exptrain.training.speedups.optimizer import DirectStep, is_stock
+from exptrain.training.speedups.write_trap import WriteTrap
 from exptrain.world.base import World, share
-from exptrain.world.flat import ALIGNMENT, Addresses, FlatLayout, move_to_shared_memory
+from exptrain.world.flat import ALIGNMENT
 from exptrain.world.memory import shared_zeros
 
 
@@ -31,25 +31,23 @@ def applies(weights: list[Any], factory: OptimizerFactory, ranks: int) -> bool:
 
 
 class SharedWeights:
-    """Made before the fork."""
+    """Made before the fork. The `trap` holds the weights, and notices a model that writes to them."""
 
-    def __init__(self, named: Mapping[str, Tensor], ranks: int) -> None:
-        self.names, self.tensors = list(named), list(named.values())
-        self.layout = FlatLayout(self.tensors)
-        self.flat = move_to_shared_memory(self.tensors)
-        self.addresses = Addresses(self.tensors)
-        self.gradients = shared_zeros(ranks, self.layout.size, dtype=self.flat.dtype)
-        # For each rank: the weight of its loss, and whether it left any parameter unused; then which ones it used.
-        self.headers = shared_zeros(ranks, ALIGNMENT, dtype=torch.float64).numpy()[:, :2]
+    def __init__(self, named: Mapping[str, Tensor], trap: WriteTrap, ranks: int) -> None:
+        names = {tensor: name for name, tensor in named.items()}
+        self.trap, self.layout, self.tensors = trap, trap.layout, list(trap.tensors.values())
+        self.names, self.in_order = [names[tensor] for tensor in self.tensors], dict(named)
+        self.gradients = shared_zeros(ranks, self.layout.size, dtype=trap.flat.dtype)
+        # For each rank: its loss's weight, whether it left a parameter unused, and its veto; then which it used.
+        self.headers = shared_zeros(ranks, ALIGNMENT, dtype=torch.float64).numpy()[:, :3]
         self.used = shared_zeros(ranks, len(self.tensors), dtype=torch.bool).numpy()
 
 
-class SlicedOptimization(Optimization):
-    """An optimizer over this rank's slice. Its state is saved and loaded as that of the whole parameters."""
+class SlicedUpdate:
+    optimization: Optimization
+    """Over the `segments`. Its state is saved and loaded as that of the whole parameters."""
 
-    def __init__(
-        self, shared: SharedWeights, world: World, factory: OptimizerFactory, schedules: ScheduleFactory
-    ) -> None:
+    def __init__(self, shared: SharedWeights, world: World) -> None:
         self._shared, self._world = shared, world
         blocks, row = share(shared.layout.size // ALIGNMENT, world.rank, world.size), shared.gradients[world.rank]
         mine = slice(blocks.start * ALIGNMENT, blocks.stop * ALIGNMENT)
@@ -64,32 +62,58 @@ class SlicedOptimization(Optimization):
             low, high = max(start, mine.start), min(start + shared.tensors[index].numel(), mine.stop)
             if low < high:
                 self._spans[index] = slice(low - start, high - start)
-                self._segments.append((index, shared.flat[low:high], row[low:high]))
-        super().__init__({shared.names[index]: segment for index, segment, _ in self._segments}, factory, schedules)
+                self._segments.append((index, shared.trap.flat[low:high], row[low:high]))
+        self.segments = {shared.names[index]: segment for index, segment, _ in self._segments}
 
-    def merge(self, weight: float) -> float:
-        self._publish(weight)
+    def applies(self) -> bool:
+        """Whether it still does: the model has written to no weight, and the optimizer has got no hook."""
+        step = self.optimization.call_step
+        return (
+            len(self._shared.trap.tensors) == len(self._shared.tensors)
+            and isinstance(step, DirectStep)
+            and step.applies
+        )
+
+    def leave(self, *, takes_state: bool) -> None:
+        """Puts the optimizer on the whole parameters."""
+        state, optimization = self._world.broadcast(self.state()), self.optimization
+        optimization.tensors.clear()
+        optimization.optimizer.state.clear()
+        for group in optimization.optimizer.param_groups:
+            group["params"] = []
+        if takes_state:
+            optimization.add(self._shared.in_order)
+            optimization.load(state)
+        optimization.call_step.forget_layout()  # type: ignore[union-attr]
+
+    def merge(self, weight: float, *, veto: bool = False) -> float | None:
+        """Returns the total weight. If any rank has a `veto`, it returns None and the gradients stay as they were."""
+        self._publish(weight, veto)
         self._world.barrier()
+        weights, incomplete, vetoes = self._shared.headers.T.tolist()
+        if any(vetoes):
+            return None
+        for tensor in self._shared.tensors:
+            tensor.grad = None
         for other in self._others:
             self._total.add_(other)
-        weights, incomplete = self._shared.headers.T.tolist()
         used: Any = self._shared.used.any(0) if all(incomplete) else None
         for index, segment, gradient in self._segments:
             segment.grad = gradient if used is None or used[index] else None
         return sum(weights)  # type: ignore[no-any-return]
 
     def step(self, factor: float = 1.0) -> None:
-        if self.factory.clip_norm:
-            factor *= min(self.factory.clip_norm / (factor * self._norm() + 1e-6), 1.0)
+        if self.optimization.factory.clip_norm:
+            factor *= min(self.optimization.factory.clip_norm / (factor * self._norm() + 1e-6), 1.0)
         if factor != 1.0:
             self._total.mul_(factor)
         with torch.no_grad():
-            self._step()
+            self.optimization.call_step()
         self._world.barrier()
 
     def state(self) -> OptimizerState:
         """On rank 0."""
-        states = self._world.gather(super().state())
+        states = self._world.gather(self.optimization.state())
         by_rank, tensors = [state_by_name(state) for state in states], {}
         for index, name in enumerate(self._shared.names):
             if slices := [kept[name] for kept in by_rank if kept.get(name)]:
@@ -103,15 +127,14 @@ class SlicedOptimization(Optimization):
             for index in self._spans
             if names[index] in whole
         }
-        super().load(
+        self.optimization.load(
             {
                 "tensors": tensors,
             }
         )
 
-    def _publish(self, weight: float) -> None:
+    def _publish(self, weight: float, veto: bool) -> None:
         shared, rank = self._shared, self._world.rank
-        shared.addresses.check()
         gradients: list[Any] = [tensor.grad for tensor in shared.tensors]
         is_complete = all(gradient is not None and not gradient.is_sparse for gradient in gradients)
         if is_complete and hasattr(torch, "_foreach_copy_"):
@@ -120,9 +143,7 @@ class SlicedOptimization(Optimization):
             shared.used[rank] = [gradient is not None for gradient in gradients]
             for view, gradient in zip(self._my_views, gradients, strict=True):
                 view.zero_() if gradient is None else view.copy_(gradient.to_dense())
-        shared.headers[rank] = weight, not is_complete
-        for tensor in shared.tensors:
-            tensor.grad = None
+        shared.headers[rank] = weight, not is_complete, veto
 
     def _norm(self) -> float:
         squares = torch.linalg.vector_norm(self._total).double().square().view(1)

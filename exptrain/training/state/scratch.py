@@ -1,0 +1,54 @@
+"""Tells an attribute that a model only writes to, or writes before it reads, from one that it carries along."""
+
+from typing import Any
+
+from exptrain.training.state.objects import Missing, Place
+
+
+class Scratch:
+    """Attributes such as `self.last_attention`, whose old value is never used, so each rank may keep its own."""
+
+    def __init__(self) -> None:
+        self.names: dict[tuple[int, str], str] = {}
+        self.written: set[tuple[int, str]] = set()
+        self.carried: set[str] = set()
+        """Those that were read before they were written."""
+
+    def add(self, name: str, place: Place) -> None:
+        assert place.key is not None
+        self.names[id(place.owner), place.key] = name
+        kind = type(place.owner)
+        if not isinstance(spy := vars(kind).get(place.key), _Spy):
+            setattr(kind, place.key, spy := _Spy(place.key, getattr(kind, place.key, Missing)))
+        spy.listener = self
+
+    def mark(self) -> None:
+        self.written.clear()
+        self.carried.clear()
+
+
+class _Spy:
+    """A descriptor that leaves the value where it was, in the object's `__dict__`."""
+
+    listener: Scratch
+
+    def __init__(self, key: str, default: Any) -> None:
+        self._key, self._default = key, default
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        value = self._default
+        if owner is not None:
+            value, place = vars(owner).get(self._key, value), (id(owner), self._key)
+            if place in self.listener.names and place not in self.listener.written:
+                self.listener.carried.add(self.listener.names[place])
+        if value is Missing:
+            raise AttributeError(self._key)
+        return value
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        self.listener.written.add((id(owner), self._key))
+        vars(owner)[self._key] = value
+
+    def __delete__(self, owner: Any) -> None:
+        self.listener.written.add((id(owner), self._key))
+        del vars(owner)[self._key]
