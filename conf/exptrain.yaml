@@ -27,9 +27,18 @@ task:
   outputs: logits
   metrics: null
   whole_batch: false
+  prediction_key: null
+  phases: null
+
+hooks:
+  before_epoch: null
+  after_step: null
+  after_validation: null
 
 trainer:
   epochs: 10
+  max_steps: null
+  max_time: null
   batch_size: 64
   accumulate: 1
   shuffle: true
@@ -43,10 +52,15 @@ trainer:
   channels_last: true
   compile: false
   clip_grad_norm: null
+  ema: null
   validate_every_epochs: 1
+  validate_every_steps: null
+  eval_samples: null
   monitor: val/loss
   mode: null
   patience: null
+  best: null
+  keep: null
   log_every_steps: 50
   checkpoint_every_steps: null
   checkpoint_every_seconds: 120
@@ -60,6 +74,7 @@ loader:
   depth: null
   collate: true
   collate_fn: null
+  sampler: null
 
 tracking:
   enabled: true

@@ -30,7 +30,10 @@ def option_defaults(group: str, option: str | None) -> dict[str, Any]:
 def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     """Fills in the defaults of keys that were added to exptrain after this config was stored."""
     defaults = _file(PRIMARY)
-    return stored | {name: defaults[name] | stored[name] for name in ("split", "task", "trainer", "loader", "tracking")}
+    return stored | {
+        name: defaults[name] | stored.get(name, {})
+        for name in ("split", "task", "trainer", "loader", "tracking", "hooks")
+    }
 
 
 def implied_by(choices: dict[str, str]) -> dict[str, Any]:

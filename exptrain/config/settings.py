@@ -1,5 +1,6 @@
 """A run's settings, typed and frozen. Their defaults are in conf/."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -24,14 +25,32 @@ def _split_size(value: Any) -> Any:
     return value
 
 
+def _seconds(value: Any) -> Any:
+    units, written = {"s": 1, "m": 60, "h": 3600, "d": 86400}, r"(\d+(?:\.\d+)?) ?([smhd]) ?"
+    if isinstance(value, str) and not re.fullmatch(f"(?:{written})+", value):
+        raise ValueError("should be a time such as 45s, 90m, 11h or 1h30m")
+    return sum(float(n) * units[unit] for n, unit in re.findall(written, value)) if isinstance(value, str) else value
+
+
+def _count_or_all(value: Any) -> Any:
+    if value not in (None, "all") and not (type(value) is int and value > 0):
+        raise ValueError("should be a count of 1 or more, or all")
+    return value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def as_patterns(value: Any) -> list[str]:
     """Takes one pattern or a list. Numbers become text, since they name the layers of a `Sequential`."""
-    return [str(item) for item in ([] if value is None else value if isinstance(value, list | tuple) else [value])]
+    return [str(item) for item in _as_list(value)]
 
 
 Patterns = Annotated[list[str], BeforeValidator(as_patterns)]
 Function = str | Spec
 """A dotted name, or a `_target_` with arguments."""
+Functions = Annotated[list[Function], BeforeValidator(_as_list)]
 Count = Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1)]
 Processes = Annotated[Count, Field(le=1024)]
 Positive = Annotated[float, BeforeValidator(_not_a_bool), Field(gt=0, allow_inf_nan=False)]
@@ -69,6 +88,14 @@ class Trainer(Section):
     skip_weights: Patterns = []
     freeze: Patterns = []
     unfreeze: Patterns = []
+    max_steps: Count | None = None
+    max_time: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+    """In seconds."""
+    validate_every_steps: Count | None = None
+    eval_samples: Count | None = None
+    ema: Annotated[float, BeforeValidator(_not_a_bool), Field(ge=0, lt=1)] | None = None
+    keep: Annotated[Count | Literal["all"] | None, BeforeValidator(_count_or_all)] = None
+    best: Literal["monitor", "last"] | None = None
 
 
 class Loader(Section):
@@ -77,6 +104,7 @@ class Loader(Section):
     """How many batches are loaded ahead. Over 128 could fill a loader's pipe both ways, and deadlock."""
     collate: bool
     collate_fn: Function | None = None
+    sampler: Function | None = None
 
 
 class Split(Section):
@@ -87,39 +115,6 @@ class Split(Section):
     seed: Seed
     folds: Annotated[Count, Field(ge=2)] | None = None
     fold: Annotated[int, Field(ge=0)] | None = None
-
-
-class Task(Section):
-    kind: Literal["auto", "classification", "binary", "regression", "restoration"]
-    loss: Spec | None
-    step: Function | None
-    outputs: Literal["logits", "probabilities"]
-    metrics: dict[str, Function] | None = None
-    whole_batch: bool = False
-
-    @property
-    def step_name(self) -> str | None:
-        return self.step.get("_target_") if isinstance(self.step, dict) else self.step
-
-
-class SectionWithTarget(Section):
-    """Its fields are the keys that all options share. Any other key is the `_target_`, or one of its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @property
-    def spec(self) -> Spec:
-        return dict(self.model_extra or {})
-
-
-class Strategy(SectionWithTarget):
-    workers: Processes | None = None
-    threads: Processes | None = None
-    transport: Literal["auto", "shm", "gloo"] = "auto"
-
-
-class Scheduler(SectionWithTarget):
-    interval: Literal["step", "epoch", "validation"] = "epoch"
 
 
 class Tracking(Section):
@@ -144,6 +139,7 @@ class Settings(Section):
     trainer: Trainer
     loader: Loader
     tracking: Tracking
+    hooks: Hooks = Hooks()
 
     def changed(self, section: str, **values: Any) -> "Settings":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
@@ -173,9 +169,21 @@ def _check_combinations(settings: Settings) -> None:
         raise ConfigError("trainer.unfreeze makes exceptions to trainer.freeze. Add trainer.freeze='*'.")
     if settings.loader.collate_fn and not settings.loader.collate:
         raise ConfigError("loader.collate_fn does not apply where samples come one at a time: loader.collate=false.")
+    if settings.task.phases and (settings.task.step or settings.task.loss):
+        raise ConfigError("Each of task.phases has a step of its own, so task.step and task.loss do not apply.")
+    for name in (name for name in settings.task.phases or () if not re.fullmatch(r"[\w-]+", name)):
+        raise ConfigError(f"task.phases.{name}: a phase's name may have only letters, digits, _ and -.")
+    if settings.trainer.patience and settings.trainer.best == "last":
+        raise ConfigError(
+            "trainer.patience needs a metric to go by, but the last model is the best. Set trainer.monitor."
+        )
+    if settings.trainer.validate_every_steps and settings.trainer.validate_every_epochs != 1:
+        raise ConfigError(
+            "trainer.validate_every_steps takes the place of trainer.validate_every_epochs. Set only one."
+        )
     if settings.task.whole_batch and not settings.loader.collate:
         raise ConfigError("task.whole_batch does not apply where samples come one at a time: loader.collate=false.")
-    if settings.task.whole_batch and settings.task.step and settings.trainer.accumulate > 1:
+    if settings.task.whole_batch and settings.task.has_own_step and settings.trainer.accumulate > 1:
         raise ConfigError("task.whole_batch gives task.step the whole batch, so trainer.accumulate cannot cut it.")
     if settings.loader.depth and settings.loader.depth < settings.loader.workers:
         raise ConfigError("loader.depth must be at least loader.workers, or some loaders would have nothing to do.")

@@ -23,6 +23,7 @@ from exptrain.system.flags import StopFlag
 from exptrain.system.process import Channel, isolated, isolated_timeout
 from exptrain.training.checkpoint import Saved, newest_whole
 from exptrain.training.job import Job, build_job
+from exptrain.training.length import RunLength
 from exptrain.training.prepare.fine_tuning import start_from_saved
 from exptrain.training.prepare.fingerprint import differences, fingerprint, refuse_other_data
 from exptrain.training.prepare.source import source_checksums
@@ -151,6 +152,7 @@ class Supervisor:
             cores=ranks.placement.granted,
             transport=ranks.world.transport,
             steps_per_epoch=ranks.strategy.steps_per_epoch,
+            steps=RunLength(job.settings.trainer, ranks.strategy.steps_per_epoch).steps,
             first_step=self._saved["step"] if self._saved else 0,
             fingerprint=self._fingerprint,
             preprocessing={

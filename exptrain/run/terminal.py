@@ -70,7 +70,7 @@ class Terminal:
         for note in plan.notes:
             self.note(note)
         if plan.first_step:
-            row("resumed", f"at step {plan.first_step:,} of {settings.trainer.epochs * plan.steps_per_epoch:,}")
+            row("resumed", f"at step {plan.first_step:,} of {plan.steps:,}")
         self._cache_would_help = plan.cache_would_help
         self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
         self._began = self._printed_at = time.monotonic()
@@ -78,7 +78,7 @@ class Terminal:
             columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
             # No refreshing thread, because this process forks.
             self._bar = Progress(*columns, console=self.screen, auto_refresh=False, transient=True)
-            self._bar.add_task("", total=settings.trainer.epochs * plan.steps_per_epoch)
+            self._bar.add_task("", total=plan.steps)
             self._bar.start()
 
     def tick(self, step: int) -> None:

@@ -23,6 +23,8 @@ class Prepared:
     preprocessing: dict[str, Any]
     baselines: dict[str, dict[str, float]]
     notes: list[str]
+    steps: int = 0
+    """Of the whole run."""
     hosts: int = 1
     device: str = "cpu"
     precision: str = "fp32"

@@ -17,6 +17,16 @@ Observer = Callable[[Tensor, Tensor], None]
 """Is called with the predictions and the targets of each batch that is evaluated."""
 
 
+class Position(NamedTuple):
+    """Where a run is, for a `task.step` that asks."""
+
+    step: int = 0
+    """The steps taken so far."""
+    epoch: int = 1
+    index: int = 0
+    """The batch's place in its pass."""
+
+
 class Loss(NamedTuple):
     value: Tensor
     weight: float
@@ -34,6 +44,8 @@ class Task:
 
     modes: ClassVar[dict[str, str]] = {"loss": "min"}
     """The metrics, and whether the best of each is its minimum or its maximum."""
+
+    position = Position()
 
     def __init__(self, data: Data, loss: Callable[..., Tensor] | None, *, probabilities: bool, batched: bool) -> None:
         self.data, self.probabilities, self.batched = data, probabilities, batched

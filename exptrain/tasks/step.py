@@ -1,12 +1,14 @@
 """The user's own `step(model, batch)`, for whatever is not `loss(model(input), target)`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from exptrain.config.targets import parameters_of
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Loss, Observer, Tally, Task, ratio
+from exptrain.tasks.base import Loss, Observer, Position, Tally, Task, ratio
 
 _FOR_OWN_METRICS = ("prediction", "target")
 
@@ -37,8 +39,17 @@ class UserStep(Task):
     def summarize(self, tally: Tally) -> dict[str, float]:
         return {name: ratio(total, tally["weight"]) for name, total in tally.items() if name != "weight"}
 
+    @functools.cached_property
+    def _wanted(self) -> list[str]:
+        """The parameters that get the run's position. One with a value, from the config or as its default, keeps it."""
+        function = self.criterion.forward if isinstance(self.criterion, nn.Module) else self.criterion
+        parameters = list(parameters_of(function).values())[2:]
+        return [
+            p.name for p in parameters if p.name in Position._fields and (p.default is p.empty or p.default is None)
+        ]
+
     def _step(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        result = self.criterion(model, batch)
+        result = self.criterion(model, batch, **{name: getattr(self.position, name) for name in self._wanted})
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not isinstance(values.get("loss"), Tensor) or values["loss"].numel() != 1:
             raise ConfigError("task.step must return the mean loss as a tensor, or a dict that has it as 'loss'.")

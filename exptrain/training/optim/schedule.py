@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from exptrain.config import targets
 from exptrain.config.settings import Scheduler, Trainer
 from exptrain.errors import ConfigError
+from exptrain.training.length import RunLength
 
 SCHEDULED = ("lr", "momentum", "betas")
 Hyperparameters = list[dict[str, Any]]
@@ -28,11 +29,8 @@ class ScheduleFactory:
     @property
     def length(self) -> int:
         """How often the scheduler is stepped in the whole run."""
-        epochs = self.trainer.epochs
-        validations = -(-epochs // self.trainer.validate_every_epochs)
-        return {"step": epochs * self.steps_per_epoch, "epoch": epochs, "validation": validations}[
-            self.settings.interval
-        ]
+        run = RunLength(self.trainer, self.steps_per_epoch)
+        return {"step": run.steps, "epoch": run.epochs, "validation": run.validations}[self.settings.interval]
 
     def refuse_if_too_short(self) -> None:
         """OneCycleLR raises when it is stepped past its end, which would be late to find out."""
