@@ -117,6 +117,61 @@ class Split(Section):
     fold: Annotated[int, Field(ge=0)] | None = None
 
 
+class SectionWithTarget(Section):
+    """Its fields are the keys that all options share. Any other key is the `_target_`, or one of its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def spec(self) -> Spec:
+        return dict(self.model_extra or {})
+
+
+class Strategy(SectionWithTarget):
+    workers: Processes | None = None
+    threads: Processes | None = None
+    transport: Literal["auto", "shm", "gloo"] = "auto"
+
+
+class Scheduler(SectionWithTarget):
+    interval: Literal["step", "epoch", "validation"] = "epoch"
+
+
+class Phase(Section):
+    step: Function
+    params: Annotated[Patterns, Field(min_length=1)]
+    optimizer: Spec | None = None
+    scheduler: Scheduler | None = None
+    every: Count = 1
+
+
+class Hooks(Section):
+    before_epoch: Functions = []
+    after_step: Functions = []
+    after_validation: Functions = []
+
+
+class Task(Section):
+    kind: Literal["auto", "classification", "binary", "regression", "restoration"]
+    loss: Spec | None
+    step: Function | None
+    outputs: Literal["logits", "probabilities"]
+    metrics: dict[str, Function] | None = None
+    whole_batch: bool = False
+    prediction_key: str | None = None
+    phases: dict[str, Phase] | None = None
+
+    @property
+    def has_own_step(self) -> bool:
+        return bool(self.step or self.phases)
+
+    @property
+    def step_name(self) -> str | None:
+        if self.phases:
+            return f"phases {', '.join(self.phases)}"
+        return self.step.get("_target_") if isinstance(self.step, dict) else self.step
+
+
 class Tracking(Section):
     enabled: bool
     uri: str | None
