@@ -14,8 +14,9 @@ from exptrain.cluster.hosts import Hosts
 from exptrain.config import targets
 from exptrain.config.changes import refuse_changes
 from exptrain.config.resolved import Config
+from exptrain.data.loading import cache
 from exptrain.errors import ConfigError
-from exptrain.launch import auto, cache
+from exptrain.launch import auto
 from exptrain.launch.rank_group import RankGroup
 from exptrain.storage.events import Ended, Prepared
 from exptrain.storage.folder import RunFolder
@@ -31,6 +32,7 @@ from exptrain.training.prepare.trial import with_traits
 from exptrain.training.speedups.compiling import backend_for
 from exptrain.training.weights import snapshot
 from exptrain.training.worker import Worker
+from exptrain.world.memory import shared_zeros
 
 _LEAST_TRIAL_SECONDS = 10  # A first step loads libraries, and is slower than the rest.
 
@@ -65,7 +67,8 @@ class Supervisor:
             self._agree_with_leader()
 
         if config.settings.data.get("cache"):
-            cache.fill_caches(self._job)
+            for name, part in self._job.data.parts():
+                cache.fill_cache(self._job.readers[name], part.rows, shared_zeros)
         self._backend, notes = backend_for(config.settings.trainer.compile)
         self._notes += notes
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
@@ -169,7 +172,7 @@ class Supervisor:
             loaders=job.settings.loader.workers,
             layouts=self._chosen.get("timings", []),
             probe_s=self._chosen.get("probe_s", 0.0),
-            cache_would_help=cache.would_help(job),
+            cache_would_help=data.can_cache and cache.would_help(job.readers["train"]),
         )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exptrain.data.base import Batched
 from exptrain.data.loading.batches import BatchReader
 from exptrain.data.loading.nested import map_leaves
 from exptrain.data.loading.pickling import ArrayPickler
@@ -20,64 +21,59 @@ from exptrain.system.failure import ChildFailed, Failure
 from exptrain.system.memory import free_memory
 from exptrain.system.process import Channel, Child, isolated, isolated_timeout, with_messages
 
+Cache = Callable[[Tensor, int], Any]
+"""Gives the batch for some places among the cached rows, and an epoch."""
 _ROWS_AT_A_TIME, _ROWS_TO_LOOK_AT = 64, 64
 
 
-class _Stacked:
-    """Samples of one shape, collated once. A batch is then one `index_select` for each of its tensors."""
-
-    def __init__(self, reader: BatchReader, structure: Any, tensors: list[Tensor]) -> None:
-        self._reader, self._structure, self._tensors = reader, structure, tensors
-
-    def fill(self, rows: Tensor, places: Tensor) -> Any:
-        structure, tensors = _stacked(self._reader, rows)
-        if not tensors or structure != self._structure or _forms(tensors) != _forms(self._tensors):
-            return False
-        for whole, tensor in zip(self._tensors, tensors, strict=True):
-            whole[places] = tensor
-        return True
-
-    def keep(self, filled: list[Any]) -> bool:
-        return all(filled)
-
-    def batch(self, places: Tensor, rows: Tensor, epoch: int) -> Any:
-        return map_leaves(self._structure, lambda index: self._tensors[index].index_select(0, places))
-
-
-class _Pickled:
-    """Any other samples, end to end in one buffer. Python objects would be copied as the workers touch them."""
-
-    def __init__(self, reader: BatchReader) -> None:
-        self._reader = reader
-
-    def fill(self, rows: Tensor, places: Tensor) -> Any:
-        return [ArrayPickler.dumps(sample) for sample in self._reader.samples(rows.tolist(), epoch=0)]
-
-    def keep(self, filled: list[Any]) -> bool:
-        self._ends = np.cumsum([0, *(len(sample) for samples in filled for sample in samples)])
-        self._buffer = memoryview(b"".join(itertools.chain(*filled)))
-        return True
-
-    def batch(self, places: Tensor, rows: Tensor, epoch: int) -> Any:
-        spans = (self._ends[place : place + 2] for place in places.tolist())
-        return self._reader.batch_of([pickle.loads(self._buffer[start:end]) for start, end in spans], rows, epoch)
+def would_help(reader: BatchReader) -> bool:
+    return not (reader.cached or reader.drawn_from or isinstance(reader.dataset, Batched))
 
 
 def fill_cache(reader: BatchReader, rows: Tensor, shared_zeros: Callable[..., Tensor]) -> None:
     """Reads `rows`, and makes `reader` take them from memory. `shared_zeros` allocates what forks can write to."""
+    if not len(rows) or isinstance(reader.dataset, Batched):
+        return
     structure, forms, sample_bytes = isolated(lambda: _look(reader, rows[:_ROWS_TO_LOOK_AT]))
     if (needed := sample_bytes * len(rows)) > (free := free_memory()):
         raise ConfigError(
             f"data.cache=true needs about {needed / 2**30:.1f} GB for the {reader.name} data, and "
             f"{free / 2**30:.1f} GB are free. Leave it out, and try loader.workers=1."
         )
-    caches: list[_Stacked | _Pickled] = [_Pickled(reader)]
-    if structure:
-        tensors = [shared_zeros(len(rows), *shape, dtype=dtype) for shape, dtype in forms]
-        caches.insert(0, _Stacked(reader, pickle.loads(structure), tensors))
-    cache = next(cache for cache in caches if cache.keep(_in_parallel(reader, rows, cache.fill)))
+    tensors = [shared_zeros(len(rows), *shape, dtype=dtype) for shape, dtype in forms]
+    stacked = _stacked_cache(reader, rows, pickle.loads(structure), tensors) if structure else None
+    cache = stacked or _pickled_cache(reader, rows)
     place_of_row = torch.zeros(int(rows.max()) + 1, dtype=torch.int64).index_put_((rows,), torch.arange(len(rows)))
-    reader.cached = lambda wanted, epoch: cache.batch(place_of_row.index_select(0, wanted), wanted, epoch)
+    reader.cached = lambda wanted, epoch: cache(place_of_row.index_select(0, wanted), epoch)
+
+
+def _stacked_cache(reader: BatchReader, rows: Tensor, structure: Any, wholes: list[Tensor]) -> Cache | None:
+    """Samples collated once, so that a batch is one `index_select` for each tensor. None if their shapes differ."""
+
+    def fill(places: Tensor) -> bool:
+        own_structure, tensors = _stacked(reader, rows[places])
+        if own_structure != structure or _forms(tensors) != _forms(wholes):
+            return False
+        for whole, tensor in zip(wholes, tensors, strict=True):
+            whole[places] = tensor
+        return True
+
+    if not all(_in_parallel(reader, rows, fill)):
+        return None
+    return lambda places, _: map_leaves(structure, lambda index: wholes[index].index_select(0, places))
+
+
+def _pickled_cache(reader: BatchReader, rows: Tensor) -> Cache:
+    """Any samples, end to end in one buffer. Python objects would be copied as the workers touch them."""
+    chunks = _in_parallel(reader, rows, lambda at: [*map(ArrayPickler.dumps, reader.samples(rows[at].tolist(), 0))])
+    ends = np.cumsum([0, *map(len, itertools.chain(*chunks))])
+    buffer = memoryview(b"".join(itertools.chain(*chunks)))
+
+    def batch(places: Tensor, epoch: int) -> Any:
+        samples = [pickle.loads(buffer[ends[place] : ends[place + 1]]) for place in places.tolist()]
+        return reader.batch_of(samples, rows.index_select(0, places), epoch)
+
+    return batch
 
 
 def _look(reader: BatchReader, rows: Tensor) -> tuple[bytes | None, list[Any], int]:
@@ -118,13 +114,13 @@ def _is_random(reader: BatchReader) -> ConfigError:
     )
 
 
-def _in_parallel(reader: BatchReader, rows: Tensor, fill: Callable[[Tensor, Tensor], Any]) -> list[Any]:
+def _in_parallel(reader: BatchReader, rows: Tensor, fill: Callable[[Tensor], Any]) -> list[Any]:
     chunks = torch.arange(len(rows)).split(_ROWS_AT_A_TIME)
     count, seconds = min(granted_cores(), len(chunks)), isolated_timeout.get() or 600
 
     def work(first: int, channel: Channel) -> None:
         for index in range(first, len(chunks), count):
-            filled = fill(rows[chunks[index]], chunks[index])
+            filled = fill(chunks[index])
             if reader.drawn_from:
                 raise _is_random(reader)
             channel.send((index, filled))
