@@ -12,10 +12,11 @@ from exptrain.config import targets
 from exptrain.errors import ConfigError
 from exptrain.launch.memory import refuse_if_too_large
 from exptrain.launch.placement import make_world, place
-from exptrain.launch.relay import Relay
+from exptrain.launch.relay import Relay, with_log_sizes
 from exptrain.launch.watchdog import Watchdog, dump_stack_on_request
 from exptrain.storage.folder import RunFolder
 from exptrain.strategies.base import Strategy
+from exptrain.system import debugger
 from exptrain.system.failure import ChildFailed, Failure
 from exptrain.system.flags import Pulse, StopFlag
 from exptrain.system.process import Channel, Child, Done, redirect_output, with_messages
@@ -61,6 +62,9 @@ class RankGroup:
         dump_stack_on_request()
         self.placement.pin(rank, loaders=True)
         self._feed.start_loaders(self.placement.first_rank + rank)
+        if self.world.size > 1:  # After the loaders have forked, which need other advice.
+            debugger.refuse_on_several_workers()
+        debugger.take_over_from_parent()
         self.placement.start_rank(rank)
         self.world.join(rank, self._pulses[rank])
         worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send)
@@ -68,6 +72,8 @@ class RankGroup:
         if not self._hosts.leads:
             relay = Relay(self._log(rank))
             worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
+        elif self.placement.first_rank + rank == 0:
+            worker = dataclasses.replace(worker, send=with_log_sizes(channel.send))
         self.strategy.join(worker)
         work(worker, channel)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from exptrain.system import debugger
 from exptrain.system.failure import Failure, users_line
 from exptrain.system.flags import Pulse
 from exptrain.system.process import Child, descendants
@@ -40,7 +41,8 @@ class Watchdog:
         # A long gap means that we were suspended ourselves, as by Ctrl-Z. The ranks are not to blame for it.
         elapsed, self._looked_at = min(now - self._looked_at, 1.0), now
         for rank, pulse in enumerate(self._pulses):
-            self._still[rank] = self._still[rank] + elapsed if pulse.beats == self._beats[rank] else 0.0
+            is_still = pulse.beats == self._beats[rank] and not debugger.is_prompting()
+            self._still[rank] = self._still[rank] + elapsed if is_still else 0.0
             self._beats[rank] = pulse.beats
         still = [rank for rank in working if self._still[rank] > self._timeout]
         culprits = [rank for rank in still if not self._pulses[rank].waiting or _is_suspended(ranks[rank])]

@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,16 @@ from exptrain.config.resolved import Config
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
 from exptrain.run.curves import draw_curves
+from exptrain.run.echo import Echo
+from exptrain.run.prompt import Prompt
 from exptrain.run.record import Recorder
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal, short_path
-from exptrain.storage.events import Checkpoint, Ended, File, Metrics, Note, Prepared, Printed, Standing, Tick
+from exptrain.storage.events import Checkpoint, Ended, File, LogGrew, Metrics, Note, Prepared, Printed, Standing, Tick
 from exptrain.storage.folder import RunFolder, Summary
+from exptrain.system import debugger
 from exptrain.system.failure import Failure
-from exptrain.system.process import Channel, Child, Done, redirect_output
+from exptrain.system.process import Channel, Child, Done, FailedPastBreakpoint, redirect_output
 from exptrain.tracking.tracker import Tracker
 
 _POLL_SECONDS = 0.1
@@ -44,6 +48,7 @@ class Runner:
         self._config, self._folder, self._uri, self._given, self._signals = config, folder, uri, given, signals
         self._recorder, self._terminal = Recorder(folder), Terminal(config.settings, quiet=quiet)
         self._redact = Redactor(config.from_environment, uri)
+        self._echo = Echo(folder.logs / "rank0.log", self._terminal, self._redact)
         self._has_begun = False
 
     def run(self) -> Summary:
@@ -80,9 +85,11 @@ class Runner:
         log = self._folder.logs / "setup.log"
         printed_before = log.stat().st_size if log.exists() else 0
         while True:
+            self._prompt = Prompt(self._signals.stop, self._redact)
             supervisor = Child("the supervisor process", self._supervise, sign_errors=False)
             try:
                 outcome = self._handle_events(supervisor)
+                self._echo.show_all()
                 if not isinstance(outcome, Failure):
                     return outcome
                 if outcome.connection_lost and (end := self._hosts.heard_end(suspicious=True)):
@@ -100,6 +107,7 @@ class Runner:
                 return self._cannot_write(error)
             finally:
                 supervisor.kill()
+                self._prompt.close()
                 self._terminal.close()
 
     def _supervise(self, channel: Channel) -> None:
@@ -111,7 +119,18 @@ class Runner:
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         from exptrain.launch.supervisor import Supervisor
 
-        Supervisor(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
+        debugger.install(self._prompt.debuggers_end, self._where_no_prompt_is_possible())
+        try:
+            Supervisor(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
+        except FailedPastBreakpoint as failed:
+            channel.send(Note("A trial before training failed after a breakpoint. It is repeated, and stops there."))
+            failed.repeat_with_prompt()
+            raise
+
+    def _where_no_prompt_is_possible(self) -> str | None:
+        if self._recorder.summary.get("sweep") and self._terminal.screen.quiet:  # `resume` may take it up alone.
+            return debugger.IN_A_SWEEP
+        return debugger.ON_SEVERAL_HOSTS if self._hosts.count > 1 else None
 
     def _handle_events(self, supervisor: Child) -> Failure | ExptrainError | None:
         finished = prepared = announced = False
@@ -122,7 +141,11 @@ class Runner:
                 announced = True
                 self._terminal.note("Stopping at a checkpoint. Another Ctrl-C stops at once.")
             self._recorder.note_run_id(self._tracker.run_id())
-            if not supervisor.channel.connection.poll(_POLL_SECONDS):
+            ready = wait([supervisor.channel.connection, self._prompt.connection], _POLL_SECONDS)
+            if supervisor.channel.connection not in ready:
+                if ready and (error := self._serve_debugger()):
+                    return error
+                self._echo.show_lines()
                 if end := self._hosts.heard_end():
                     return self._ended_on_another_host(end)
                 continue
@@ -133,12 +156,15 @@ class Runner:
                     supervisor.send("train")
                 case Tick():
                     self._terminal.tick(event.step)
+                case LogGrew():
+                    self._echo.show_lines(event.size)
                 case Metrics():
                     self._recorder.add_metrics(event)
                     self._terminal.metrics(event)
                 case Note():
                     self._terminal.note(text := self._redact(event.text))
-                    self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
+                    if prepared:
+                        self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
                 case Standing():
                     self._recorder.update(**event.values)
                 case File():
@@ -154,6 +180,19 @@ class Runner:
                     return None if finished else self._interruption()
                 case Failure():
                     return event
+
+    def _serve_debugger(self) -> ExptrainError | None:
+        self._terminal.hide_bar()
+        self._echo.show_all()
+        try:
+            if self._prompt.serve():
+                return None
+        except EOFError:
+            self._terminal.screen.line()
+            return (TrainingError if self._has_begun else ConfigError)(
+                "The debugger waits at a breakpoint, but stdin has ended. Run in a terminal, or set PYTHONBREAKPOINT=0."
+            )
+        return Interrupted(f"Stopped in the debugger. Go on with: {self._how_to_resume()}", signal.SIGINT)
 
     def _begin(self, plan: Prepared) -> None:
         plan = dataclasses.replace(plan, notes=[self._redact(note) for note in plan.notes])

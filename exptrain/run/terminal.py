@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from exptrain.config.settings import Settings
@@ -34,8 +35,13 @@ class Screen(Console):
             super()._write_buffer()
 
     def row(self, label: str, text: str, style: str = "bold") -> None:
-        printable = text.encode(self.encoding, "replace").decode(self.encoding)
-        self.print(Text.assemble((f"{label:<9} ", style), printable))
+        self.print(Text.assemble((f"{label:<9} ", style), self._printable(text)))
+
+    def verbatim(self, lines: str) -> None:
+        self.print(Segments([Segment(self._printable(lines)), Segment.line()]))
+
+    def _printable(self, text: str) -> str:
+        return text.encode(self.encoding, "replace").decode(self.encoding)
 
 
 class Terminal:
@@ -83,6 +89,7 @@ class Terminal:
 
     def tick(self, step: int) -> None:
         if self._bar:
+            self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=step, description=self._status(step), refresh=True)
         elif time.monotonic() - self._printed_at > _PLAIN_LINE_SECONDS:
             self._print_progress(f"step {step}", self._status(step))
@@ -92,10 +99,14 @@ class Terminal:
         if validation := {name: value for name, value in event.values.items() if name.startswith("val/")}:
             self._print_progress(f"epoch {event.epoch}", f"{_values(validation)}  {self._loss_and_speed(event.step)}")
 
-    def close(self) -> None:
-        if self._bar:
+    def hide_bar(self) -> None:
+        """Until the next tick."""
+        if self._bar and self._bar.live.is_started:
             self._bar.stop()
-            self._bar = None
+
+    def close(self) -> None:
+        self.hide_bar()
+        self._bar = None
 
     def result(self, summary: Summary) -> None:
         row, best = self.screen.row, summary["best"]

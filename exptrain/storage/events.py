@@ -74,6 +74,13 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class LogGrew:
+    """The size of rank 0's log before its next event, which keeps its prints in order with the run's own lines."""
+
+    size: int
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     step: int
     content: bytes

@@ -21,11 +21,13 @@ class _Shared(ctypes.Structure):
 class StopFlag(_Shared):
     """The signal that asked the run to stop, or 0. Any process may set it, and the training loop polls it."""
 
-    _fields_ = (("signal", ctypes.c_int64),)
+    _fields_ = (("signal", ctypes.c_int64), ("ignores_ctrl_c", ctypes.c_bool))
     signal: int
+    ignores_ctrl_c: bool  # While the user types at the debugger's prompt.
 
     def raise_for(self, signal_number: int, _frame: FrameType | None = None) -> None:
-        self.signal = self.signal or signal_number
+        if signal_number != signal.SIGINT or not self.ignores_ctrl_c:
+            self.signal = self.signal or signal_number
 
     def catch_signals(self) -> None:
         for number in STOP_SIGNALS:
@@ -42,6 +44,14 @@ class StopFlag(_Shared):
 
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release)
+
+
+class DebuggerState(_Shared):
+    """Whether a process is at a breakpoint, and how many breakpoints the throwaway processes have passed over."""
+
+    _fields_ = (("is_prompting", ctypes.c_bool), ("passed_over", ctypes.c_int64))
+    is_prompting: bool
+    passed_over: int
 
 
 class Pulse(_Shared):

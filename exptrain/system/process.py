@@ -23,6 +23,7 @@ from typing import Any, NoReturn, TypeVar
 
 import psutil
 
+from exptrain.system import debugger
 from exptrain.system.failure import ChildFailed, Failure
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ isolated_timeout: ContextVar[float | None] = ContextVar("isolated_timeout", defa
 
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_HARD = 2
+_LOOK_SECONDS = 0.25
 
 
 class Done:
@@ -76,6 +78,16 @@ class Child:
         with contextlib.suppress(ConnectionError):
             self.channel.send(message)
 
+    def poll(self, seconds: float | None) -> bool:
+        """Whether a message comes within `seconds`. They start anew after each stop in the debugger."""
+        since = time.monotonic()
+        while not self.channel.connection.poll(seconds and min(seconds, _LOOK_SECONDS)):
+            if debugger.is_prompting():
+                since = time.monotonic()
+            elif time.monotonic() - since >= (seconds or 0):
+                return False
+        return True
+
     def receive(self) -> Any:
         """The next message, or a `Failure` if the child died first."""
         try:
@@ -109,6 +121,25 @@ def with_messages(children: list[Child], seconds: float) -> list[Child]:
     return [child for child in children if child.channel.connection in ready]
 
 
+class FailedPastBreakpoint(ChildFailed):
+    """A throwaway process failed after it had passed over a breakpoint, which no worker will now reach."""
+
+    def __init__(self, failure: Failure, work: Callable[[], object], seconds: float | None) -> None:
+        super().__init__(failure)
+        self._work, self._seconds = work, seconds
+
+    def repeat_with_prompt(self) -> None:
+        def work(_: Channel) -> None:
+            debugger.take_over_from_parent()
+            self._work()
+
+        child = Child("the trial of the model and data", work)
+        try:
+            child.poll(self._seconds)
+        finally:
+            child.kill()
+
+
 def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
     """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
     seconds = None if may_take_long else isolated_timeout.get()
@@ -117,15 +148,21 @@ def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
         raise TimeoutError(f"no progress for {seconds:g} s (trainer.timeout). Threads from __init__ are not forked")
 
     def timed(channel: Channel) -> None:
+        debugger.pass_over_breakpoints()
         signal.signal(signal.SIGALRM, give_up)
         signal.setitimer(signal.ITIMER_REAL, seconds or 0)
         channel.send(work())
 
+    passed_over = debugger.breakpoints_passed_over()
     child = Child("the trial of the model and data", timed, sign_errors=False)
     try:
         if not child.channel.connection.poll(seconds and seconds + 3):  # Stuck where no exception can be raised.
             raise ChildFailed(Failure(f"{child.name} made no progress for {seconds:g} s, which is trainer.timeout"))
         return child.expect()  # type: ignore[no-any-return]
+    except ChildFailed as error:
+        if debugger.breakpoints_passed_over() > passed_over:
+            raise FailedPastBreakpoint(error.failure, work, seconds) from None
+        raise
     finally:
         child.kill()
 
