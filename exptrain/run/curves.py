@@ -1,16 +1,18 @@
-"""curves.png: the losses by rank, and validation with the best point marked."""
+"""curves.png: the losses by rank or by phase, and validation with the best point marked."""
 
 import io
 from collections import defaultdict
 from typing import Any
 
+from exptrain.config.settings import Settings
+from exptrain.run.terminal import best_step, position
 from exptrain.storage.folder import RunFolder, Summary
 
 _MAX_POINTS = 2000
 _MAX_LABELS = 8
 
 
-def draw_curves(folder: RunFolder, summary: Summary) -> None:
+def draw_curves(folder: RunFolder, summary: Summary, settings: Settings) -> None:
     from matplotlib.figure import Figure
 
     series: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
@@ -27,19 +29,27 @@ def draw_curves(folder: RunFolder, summary: Summary) -> None:
     figure = Figure(figsize=(10, 3.8))
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.91)
     losses, validation = figure.subplots(1, 2)
-    ranks = [name for name in series if name.startswith("rank_loss/")]
+    phases = list(settings.task.phases or ())
+    ranks = [name for name in series if name.startswith("rank_loss/") and not phases]
     for name in ranks:
         label = name.replace("rank_loss/", "rank ") if len(ranks) <= _MAX_LABELS else None
         plot(losses, name, label=label, linewidth=1, alpha=0.7)
-    plot(losses, "train/loss", label="all ranks", color="black", linewidth=1.2)
+    for phase in phases:
+        plot(losses, f"train/{phase}/loss", label=phase, linewidth=1)
+    if not phases:
+        plot(losses, "train/loss", label="all ranks", color="black", linewidth=1.2)
 
     best = summary.get("best") or {}
-    if best.get("metric") and best["value"] is not None:
-        plot(validation, best["metric"])
-        step = best["epoch"] * summary["steps_per_epoch"]
-        label = f"best: {best['value']:.4g}, epoch {best['epoch']}"
+    metric = best.get("metric") or ("val/loss" if series["val/loss"] else None)
+    if metric:
+        plot(validation, metric)
+    for phase in phases if metric == "val/loss" else ():
+        plot(validation, f"val/{phase}/loss", label=phase, linewidth=1, alpha=0.7)
+    if best.get("value") is not None:
+        step = best_step(summary)
+        label = f"best: {best['value']:.4g}, {position(step, summary, settings.trainer)}"
         validation.plot(step, best["value"], "*", color="crimson", markersize=14, label=label)
-    for axes, title in ((losses, "Training loss"), (validation, best.get("metric") or "No validation")):
+    for axes, title in ((losses, "Training loss"), (validation, metric or "No validation")):
         # To find these places by itself, Matplotlib would lay out all the ticks several times over.
         axes.set_title(title, y=1)
         axes.set_xlabel("step")

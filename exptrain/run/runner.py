@@ -71,8 +71,9 @@ class Runner:
         """For a run that is finished already: shows its result, and uploads what MLflow lacks."""
         self._hosts.tell_end(None)
         with contextlib.closing(self._start_tracker()):
-            self._terminal.note("This run is finished. A larger trainer.epochs would train it further.")
-            self._terminal.result(self._recorder.summary)
+            length = "max_steps" if self._config.settings.trainer.max_steps else "epochs"
+            self._terminal.note(f"This run is finished. A larger trainer.{length} would train it further.")
+            self._terminal.result(self._recorder.summary, self._how_to_resume())
             self._finish_tracking(hurry=False)
         return self._summary()
 
@@ -208,10 +209,10 @@ class Runner:
         except OSError as cause:
             return error or self._cannot_write(cause)
         if error is None and self._hosts.leads:
-            self._terminal.result(self._recorder.summary)
+            self._terminal.result(self._recorder.summary, self._how_to_resume())
         if self._recorder.summary["steps"] and not self._signals.insisted:
             with contextlib.suppress(OSError):
-                draw_curves(self._folder, self._recorder.summary)
+                draw_curves(self._folder, self._recorder.summary, self._config.settings)
         return error
 
     def _finish_tracking(self, *, hurry: bool) -> None:

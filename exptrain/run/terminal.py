@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from exptrain.config.settings import Settings
+from exptrain.config.settings import Settings, Spec, Trainer
 from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
 from exptrain.system.wording import counted
@@ -51,7 +51,10 @@ class Terminal:
         self._cache_would_help = False
         self._latest: dict[str, float] = {}
         self._began = self._printed_at = time.monotonic()
-        self._first_step, self._steps_per_epoch = 0, 1
+        self._first_step, self._steps_per_epoch, self._steps = 0, 1, 0
+        self._counts_steps = counts_steps(settings.trainer)
+        self._loss_line_every: int | None = None
+        self._loss_line_at = 0
 
     def note(self, text: str) -> None:
         self.screen.row("note", text, "bold yellow")
@@ -62,10 +65,7 @@ class Terminal:
         row("data", f"{choices['data']}: {sizes} ({plan.split} split)")
         model = settings.model["_target_"] if choices["model"] == "custom" else choices["model"]
         row("model", f"{model}: {plan.parameters:,} parameters, {plan.precision}, {plan.task}")
-        optimizer = settings.optimizer["_target_"].rpartition(".")[2]
-        scheduler = str(settings.scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
-        steps = f"{counted(settings.trainer.epochs, 'epoch')} in batches of {settings.trainer.batch_size}"
-        row("training", f"{steps}, {optimizer} at lr {settings.optimizer.get('lr')}, {scheduler}")
+        self._training(plan)
         layout = f"{counted(plan.workers, 'worker')} of {counted(plan.threads, 'thread')}"
         if plan.loaders:
             layout += f" and {counted(plan.loaders, 'loader')}"
@@ -78,7 +78,10 @@ class Terminal:
         if plan.first_step:
             row("resumed", f"at step {plan.first_step:,} of {plan.steps:,}")
         self._cache_would_help = plan.cache_would_help
-        self._first_step, self._steps_per_epoch = plan.first_step, plan.steps_per_epoch
+        self._first_step, self._steps_per_epoch, self._steps = plan.first_step, plan.steps_per_epoch, plan.steps
+        if not plan.samples.get("val") and not self.screen.is_terminal:  # Nothing else would show the loss.
+            trainer, self._loss_line_at = settings.trainer, plan.first_step
+            self._loss_line_every = trainer.validate_every_steps or trainer.validate_every_epochs * plan.steps_per_epoch
         self._began = self._printed_at = time.monotonic()
         if self.screen.is_terminal and not self.screen.quiet:
             columns = BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -96,8 +99,14 @@ class Terminal:
 
     def metrics(self, event: Metrics) -> None:
         self._latest |= event.values
+        step, every = event.step, self._loss_line_every
+        label = f"step {step}" if self._counts_steps or step % self._steps_per_epoch else f"epoch {event.epoch}"
         if validation := {name: value for name, value in event.values.items() if name.startswith("val/")}:
-            self._print_progress(f"epoch {event.epoch}", f"{_values(validation)}  {self._loss_and_speed(event.step)}")
+            self._print_progress(label, f"{_values(validation)}  {self._loss_and_speed(step)}")
+        elif every and "train/loss" in event.values:
+            if step // every > self._loss_line_at // every or step == self._steps:
+                self._print_progress(label, self._loss_and_speed(step))
+            self._loss_line_at = step
 
     def hide_bar(self) -> None:
         """Until the next tick."""
@@ -108,10 +117,17 @@ class Terminal:
         self.hide_bar()
         self._bar = None
 
-    def result(self, summary: Summary) -> None:
-        row, best = self.screen.row, summary["best"]
-        early = f"; stopped early after epoch {summary['epochs']}" if summary.get("stopped_early") else ""
-        row("best", f"epoch {best['epoch']}: {_values(summary['val'], 'val/') or 'the last model'}{early}")
+    def result(self, summary: Summary, how_to_resume: str) -> None:
+        row, trainer = self.screen.row, self._settings.trainer
+        causes = {
+            "max_time": "by trainer.max_time",
+            "hook": "by a hook",
+            None: "early" * bool(summary.get("stopped_early")),
+        }
+        cause = causes[summary.get("stopped_by")]
+        stopped = f"; stopped {cause} after {position(summary['steps'], summary, trainer)}" if cause else ""
+        best = position(best_step(summary), summary, trainer)
+        row("best", f"{best}: {_values(summary['val'], 'val/') or 'the last model'}{stopped}")
         if summary["test"]:
             row("test", _values(summary["test"], "test/"), "bold green")
         if (loss := summary["test"].get("loss", 0)) is None or not math.isfinite(loss):
@@ -126,11 +142,32 @@ class Terminal:
         row("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
         if spent["load"] > _HIGH_LOADING_SHARE * whole and training > 1:
             self._advise_on_loading(summary.get("loaders", 0))
+        if summary.get("stopped_by") == "max_time":
+            self.note(f"The time is up. Go on with: {how_to_resume}")
 
     def files(self, folder: Path, tracking: str | None) -> None:
         self.screen.row("files", short_path(folder))
         if tracking:
             self.screen.row("mlflow", tracking)
+
+    def _training(self, plan: Prepared) -> None:
+        settings, trainer = self._settings, self._settings.trainer
+        length = counted(trainer.epochs, "epoch")
+        if trainer.max_steps:
+            length = f"{counted(plan.steps, 'step')} (epochs: {round(plan.steps / plan.steps_per_epoch, 2):,g})"
+        length += f" in batches of {trainer.batch_size}"
+        if trainer.max_time:
+            length += f", for at most {datetime.timedelta(seconds=math.ceil(trainer.max_time))}"
+        phases = settings.task.phases or {}
+        optimization = (
+            counted(len(phases), "phase") if phases else _optimization(settings.optimizer, settings.scheduler.spec)
+        )
+        self.screen.row("training", f"{length}, {optimization}")
+        for name, phase in phases.items():
+            optimization = _optimization(
+                phase.optimizer or settings.optimizer, (phase.scheduler or settings.scheduler).spec
+            )
+            self.screen.row("phase", f"{name}: {optimization}" + f", every {phase.every} steps" * (phase.every > 1))
 
     def _layouts(self, layouts: list[dict[str, Any]]) -> None:
         if layouts:
@@ -152,24 +189,46 @@ class Terminal:
         self.screen.row(label, text, "dim")
 
     def _status(self, step: int) -> str:
+        if self._settings.trainer.max_steps:
+            return f"step {step:,}/{self._steps:,}  {self._loss_and_speed(step)}"
         epoch = max(-(-step // self._steps_per_epoch), 1)
         return f"epoch {epoch}/{self._settings.trainer.epochs}  {self._loss_and_speed(step)}"
 
     def _loss_and_speed(self, step: int) -> str:
-        fields = []
-        if "train/loss" in self._latest:
-            fields.append(f"train/loss {self._latest['train/loss']:.4g}")
+        losses = [f"train/{name}/loss" for name in self._settings.task.phases or ()] or ["train/loss"]
+        fields = [f"{name} {self._latest[name]:.4g}" for name in losses if name in self._latest]
         if "perf/samples_per_s" in self._latest:
             fields.append(f"{self._latest['perf/samples_per_s']:,.0f} samples/s")
         if done := step - self._first_step:
-            remaining = self._settings.trainer.epochs * self._steps_per_epoch - step
-            seconds = round(remaining * (time.monotonic() - self._began) / done)
-            fields.append(f"{datetime.timedelta(seconds=seconds)} left")
+            spent = time.monotonic() - self._began
+            seconds = min((self._steps - step) * spent / done, (self._settings.trainer.max_time or math.inf) - spent)
+            fields.append(f"{datetime.timedelta(seconds=round(max(seconds, 0)))} left")
         return "  ".join(fields)
+
+
+def counts_steps(trainer: Trainer) -> bool:
+    return bool(trainer.max_steps or trainer.validate_every_steps)
+
+
+def position(step: int, summary: Summary, trainer: Trainer) -> str:
+    """As an epoch, if the run is counted in those and one ends there."""
+    epoch, further_steps = divmod(step, summary["steps_per_epoch"])
+    return f"step {step:,}" if counts_steps(trainer) or further_steps else f"epoch {epoch}"
+
+
+def best_step(summary: Summary) -> int:
+    """Earlier releases stored only the epoch."""
+    return int(summary["best"].get("step", summary["best"]["epoch"] * summary["steps_per_epoch"]))
 
 
 def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _optimization(optimizer: Spec, scheduler: Spec) -> str:
+    rate = f" at lr {optimizer['lr']}" if "lr" in optimizer else ""
+    schedule = str(scheduler.get("_target_") or "no scheduler").rpartition(".")[2]
+    return f"{str(optimizer.get('_target_')).rpartition('.')[2]}{rate}, {schedule}"
 
 
 def _values(metrics: dict[str, Any], prefix: str = "") -> str:

@@ -15,6 +15,7 @@ from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison, Group, find_runs
 from exptrain.sweep.plans import name_of, short_keys
 from exptrain.system.files import as_json, as_text, write_atomically
+from exptrain.system.wording import counted
 
 _MOST_ROWS, _MOST_CURVES, _WIDE = 40, 10, 400
 
@@ -35,6 +36,8 @@ def report(comparison: Comparison, folder: Path, screen: Screen) -> None:
     screen.print(table)
     if best := comparison.best:
         screen.row("best", f"{best.name}: {short_path(best.folder.path / 'best.pt')}", "bold green")
+    if cut_short := sum(entry.summary.get("stopped_by") == "max_time" for entry in comparison.entries):
+        screen.row("note", f"trainer.max_time cut {counted(cut_short, 'run')} short.", "bold yellow")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "comparison.csv", _csv(comparison))

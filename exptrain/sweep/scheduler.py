@@ -13,7 +13,7 @@ from exptrain.config.changes import has_more_to_do
 from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
 from exptrain.run.signals import Signals
-from exptrain.run.terminal import short_path
+from exptrain.run.terminal import counts_steps, short_path
 from exptrain.storage.folder import RunFolder, SweepFolder
 from exptrain.sweep.comparison import Comparison
 from exptrain.sweep.launcher import CoreLauncher, cores_wanted
@@ -76,7 +76,8 @@ class SweepScheduler:
         """Queues a run, unless it is already finished or pruned."""
         number = plan["number"]
         run = self._runs[number] = RunFolder(self._folder.path / plan["dir"])
-        self._table.lines[number], self._planned[number] = RunStatus(plan["name"]), config
+        self._table.lines[number] = RunStatus(plan["name"], counts_steps(config.settings.trainer))
+        self._planned[number] = config
         self._record_data(number)
         status = RunFolder.open(run.path).summary()["status"] if run.is_taken else None
         is_over = (status == "finished" and not self._was_extended(number)) or (status and run.summary().get("pruned"))

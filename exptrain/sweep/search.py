@@ -34,6 +34,9 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._axes, self._search, self._monitor = axes, search, settings.trainer.monitor
         self._offsets: dict[int, int] = {}
+        every = settings.trainer.validate_every_steps
+        self._unit = "step" if every else "epoch"
+        warm_up = search.warmup_epochs * (every or 1)  # A run that validates by steps may never finish an epoch.
         journal = folder.path / "study.log"
         if journal.exists():  # Drops a line that a crash cut short.
             with journal.open("r+b") as file:
@@ -42,7 +45,7 @@ class Study:
             storage=JournalStorage(JournalFileBackend(str(journal), _NO_LOCK)),
             study_name="search",
             direction=direction_of(settings),
-            pruner=optuna.pruners.MedianPruner(search.startup_trials, search.warmup_epochs + 1),
+            pruner=optuna.pruners.MedianPruner(search.startup_trials, warm_up + 1),
             load_if_exists=True,
         )
 
@@ -64,8 +67,11 @@ class Study:
         for row, offset in run.metrics(self._offsets.get(number, 0)):
             self._offsets[number] = offset
             trial = trial or self._trial(number)
-            if self._monitor in row and row["epoch"] not in self._trials()[number].intermediate_values:
-                trial.report(math.nan if row[self._monitor] is None else row[self._monitor], row["epoch"])
+            if self._monitor not in row or row[self._unit] in self._trials()[number].intermediate_values:
+                continue
+            # An epoch that max_time or max_steps cut short must not be measured against whole ones.
+            if self._unit == "step" or row["step"] % run.summary()["steps_per_epoch"] == 0:
+                trial.report(math.nan if row[self._monitor] is None else row[self._monitor], row[self._unit])
                 has_news = True
         return bool(trial and has_news and self._search.prune and trial.should_prune())
 

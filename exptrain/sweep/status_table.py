@@ -25,15 +25,19 @@ _REFRESH_SECONDS = 0.5
 @dataclass
 class RunStatus:
     name: str
+    counts_steps: bool = False
     state: str = "queued"
     progress: str = ""
     error: str | None = None
 
     def update(self, summary: Summary) -> None:
         best = summary["best"] or {}
-        self.progress = f"epoch {summary['epochs']}  {summary['seconds']:.1f} s"
+        position = f"step {summary['steps']:,}" if self.counts_steps else f"epoch {summary['epochs']}"
+        self.progress = f"{position}  {summary['seconds']:.1f} s"
         if best.get("value") is not None:
             self.progress += f"  best {best['metric']} {best['value']:.4g}"
+        if cause := summary.get("stopped_by"):
+            self.progress += f"  stopped by {cause}"
         self.error = summary["error"]
 
 

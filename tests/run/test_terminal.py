@@ -23,3 +23,18 @@ def test_a_closed_pipe_does_not_end_the_run():
 
     Command(*own(), "hydra.run.dir=run", before=into_a_closed_pipe).wait()
     assert Run("run").summary["status"] == "finished"
+
+
+def lines_of(*words):
+    command = Command(*words)
+    assert command.wait() == 0, command.output
+    return [" ".join(line.split()) for line in command.output.splitlines()]
+
+
+def test_without_a_validation_part_a_pipe_gets_the_training_loss():
+    words = [word for word in own() if not word.startswith("data.val")]
+    lines = lines_of(*words, "split.val=0", "trainer.log_every_steps=2", "hydra.run.dir=run")
+    losses = {row["epoch"]: row["train/loss"] for row in Run("run").rows if "train/loss" in row}
+    shown = [line.split()[:4] for line in lines if line.startswith("epoch")]
+    assert shown == [["epoch", str(epoch), "train/loss", f"{losses[epoch]:.4g}"] for epoch in (1, 2)]
+    assert "best epoch 2: the last model" in lines
