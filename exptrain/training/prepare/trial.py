@@ -133,7 +133,8 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
                 f"A checkpoint cannot hold {found}: loading it could run code. Keep such state as tensors, arrays, "
                 "numbers or text, in dicts, lists or deques."
             )
-    kept = [value for values in optimization.optimizer.state.values() for value in values.values()]
+    states = optimization.optimizer.state.values()  # MADGRAD keeps a tensor there, beside each parameter's dict.
+    kept = [value for state in states for value in (state.values() if isinstance(state, dict) else [state])]
     dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
     notes = [attributes.made_late(name) for name in sorted(job.model.state_dict().keys() - keys)[:1]]
     return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense)), notes
