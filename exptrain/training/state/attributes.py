@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 
 from exptrain.training import storable
 from exptrain.training.device import CPU, moved
 from exptrain.training.state.objects import Missing, ObjectWatch
 from exptrain.training.state.tensors import TensorWatch, assign
+from exptrain.training.torch_internals import has_gradient_hooks
 
 
 class ModelAttributes:
@@ -17,6 +18,9 @@ class ModelAttributes:
     def __init__(self, model: nn.Module, note: Callable[[str], None]) -> None:
         self._model, self._note = model, note
         self._objects = ObjectWatch({"": model}, follows_functions=False)
+        self._optimizers = {n: o for n, o in self._objects.owners.items() if isinstance(o, optim.Optimizer)}
+        """Those that the model holds and steps itself."""
+        self._hooked = self._hooked_now()
         self._keys = set(model.state_dict())
         saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
         self._tensors = TensorWatch({n: t for n, t in self._objects.tensors().items() if id(t) not in saved})
@@ -25,15 +29,24 @@ class ModelAttributes:
     def state_dict(self) -> dict[str, Any]:
         model, places = self._model, self._objects.places
         saved = model.state_dict().keys()
-        for name in sorted(saved - self._keys)[:1]:
-            self._note(made_late(name))
-        changed = (name for name in self._objects.changed() if name not in saved)
+        notes = [made_late(name) for name in sorted(saved - self._keys)[:1]]
+        notes += [
+            f"The model gives {name} a hook as it runs, which a checkpoint cannot hold. After resume it is gone, "
+            "unless the model registers it again. Register it in __init__."
+            for name in sorted(self._hooked_now() - self._hooked)[:1]
+        ]
+        of_optimizers = tuple(f"{name}." for name in self._optimizers)
+        changed = (n for n in self._objects.changed() if n not in saved and not n.startswith(of_optimizers))
         replaced = {name: places[name].get() for name in changed}
         # Restoring only some of them might leave the model in a state that it never was in.
         for name in [name for name, value in replaced.items() if value is Missing or not storable.is_data(value)][:1]:
-            self._note(f"The model changes {name}, which a checkpoint cannot hold. After resume it is as it was built.")
+            notes += [f"The model changes {name}, which a checkpoint cannot hold. After resume it is as it was built."]
             replaced = {}
+        for note in notes:
+            self._note(note)
         state = {
+            "notes": notes,
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
             "requires_grad": {name: tensor.requires_grad for name, tensor in model.named_parameters()},
             "replaced": {self._objects.address_of(name): value for name, value in replaced.items()},
             "written": {name: self._tensors.named[name].detach().clone() for name in self._tensors.changed()},
@@ -42,6 +55,10 @@ class ModelAttributes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         model, device = self._model, next(self._model.parameters()).device
+        for note in state["notes"]:
+            self._note(note)
+        for name in state["optimizers"].keys() & self._optimizers.keys():
+            self._optimizers[name].load_state_dict(state["optimizers"][name])
         for name, tensor in model.named_parameters():
             tensor.requires_grad_(state["requires_grad"].get(name, tensor.requires_grad))
         for name, tensor in state["written"].items():
@@ -49,6 +66,9 @@ class ModelAttributes:
         for address, value in moved(state["replaced"], device).items():
             if place := self._objects.place_at(address):
                 place.set(value)
+
+    def _hooked_now(self) -> set[str]:
+        return {name for name, tensor in self._model.named_parameters() if has_gradient_hooks([tensor])}
 
 
 def made_late(name: str) -> str:
