@@ -28,6 +28,8 @@ from exptrain.training.worker import Worker
 
 _UNSYNCHRONISED = "BatchNorm cannot be synchronised where shares take different paths, or for a gradient's gradient"
 
+_FAILED = "the model changes itself, and fails on a share of a batch"
+
 
 class SharedStep(RankStep):
     """Starts on the fastest path that applies, and changes to a safer one when the model gives it cause.
@@ -68,14 +70,20 @@ class SharedStep(RankStep):
         if self.is_alone:
             return self._whole_batch_on_rank_0(list(batches), whole, step)
         meter, norms, world = self.worker.meter, self._norms, self._world
+        self.optimization.schedule.advance_to(step)  # It may give the optimizer a hook, which needs whole weights.
         self._watch.mark()
         before, busy = copy.copy(meter), self.worker.job.batching.parts(whole, world.size)
         with norms.synchronised(is_idle=world.rank >= busy) if norms else contextlib.nullcontext():
-            weight = self.own_gradients(batches, whole, step, stream)
+            try:
+                weight, failure = self.own_gradients(batches, whole, step, stream), None
+            except Exception:
+                if not self._exact or not self._watch.has_changed():
+                    raise
+                weight, failure = 0.0, _FAILED  # If the whole batch fails too, rank 0 reports that.
         share = (meter.samples - before.samples) / whole
         if not self._has_stepped:
             self._tell_of_random_layers()
-        if (total := self._merge(weight, unless=self._is_unusual())) is not None:
+        if (total := self._merge(weight, unless=bool(failure) or self._is_unusual())) is not None:
             self._side_effects.saw_none()
             self._merge_statistics(share, are_alike=busy == world.size)
             return total
@@ -89,7 +97,7 @@ class SharedStep(RankStep):
                 self._statistics.rewind()
             weight, share = self._whole_batch_on_rank_0([], whole, step), float(self.worker.leads)
 
-        verdict = self._settle(repeat, share)
+        verdict = self._settle(repeat, share, failure)
         self._merge_statistics(share, are_alike=busy == world.size and not verdict.repeated)
         if verdict.alone:
             self.go_alone(verdict.alone)
@@ -173,9 +181,10 @@ class SharedStep(RankStep):
             or bool(self._sliced and not self._sliced.applies())
         )
 
-    def _settle(self, repeat: Callable[[], None], share: float) -> Verdict:
+    def _settle(self, repeat: Callable[[], None], share: float, failure: str | None) -> Verdict:
         hook = next(filter(None, self._world.all_gather(hook_in_the_way(self._parameters))), None)
         obstacle = _UNSYNCHRONISED if self._norms and self._norms.has_failed else None
+        obstacle = _FAILED if self._world.any(bool(failure)) else obstacle
         if self._exact:
             verdict = self._side_effects.reconcile(repeat, is_busy=share > 0, obstacle=hook or obstacle)
             return verdict._replace(alone=hook or verdict.alone)

@@ -31,7 +31,8 @@ class Report(NamedTuple):
     unsendable: set[str]
     attributes: set[str]
     """Those that are a plain attribute of an object, which may be mere scratch."""
-    shapes: dict[str, tuple[int, ...]]
+    with_graph: set[str]
+    shapes: dict[str, tuple[tuple[int, ...], ...]]
     carried: set[str]
     is_busy: bool
 
@@ -48,6 +49,7 @@ class SideEffects:
 
     def __init__(self, watch: StateWatch, world: World, note: Callable[[str], None]) -> None:
         self._watch, self._world, self._note = watch, world, note
+        watch.guesses_scratch = False  # Hidden state may keep its graph too, until the next batch detaches it.
         self.trusted: set[str] = set()
         """What changes alike whatever the samples are."""
         self._repeats = 0.0
@@ -66,9 +68,9 @@ class SideEffects:
 
     def reconcile(self, repeat: Callable[[], None], *, is_busy: bool, obstacle: str | None) -> Verdict:
         """`repeat` undoes this rank's share and, on rank 0, takes the whole batch. An `obstacle` forces that."""
-        world, was_exact = self._world, self._scratch_is_exact
+        world = self._world
         reports = world.all_gather(self._report(is_busy=is_busy))
-        shares = [report for report in reports if report.is_busy]
+        shares = [report for report in reports if report.is_busy or report.digests]
         names = {name for report in shares for name in report.digests}
         carried = sorted(name for report in reports for name in report.carried)
         are_alike = names <= self.trusted and all(report.digests == shares[0].digests for report in shares)
@@ -78,16 +80,19 @@ class SideEffects:
             self.saw_none()
             return Verdict()
 
-        repeat()
-        whole = world.broadcast(self._report(is_busy=True))
+        attributes = {name for report in shares for name in report.attributes}
+        places = {name: place for name in attributes if (place := self._watch.attribute(name))}
+        with self._watch.scratch.on_trial(places) as used:
+            repeat()
+        whole, used = world.broadcast((self._report(is_busy=True), used))
         if carried:
-            if not was_exact:
-                self._note(f"The model has read {carried[0]} as an earlier share left it, unlike one process.")
-            return Verdict(True, f"the model carries {carried[0]} from batch to batch")
+            return Verdict(True, self._tell_of_carrying(carried[0]))
         names |= whole.digests.keys()
         unlike = {name for name in names if any(r.digests.get(name) != whole.digests.get(name) for r in shares)}
-        self.trusted = (self.trusted | names) - unlike
-        scratch = unlike & {name for report in (*shares, whole) for name in report.attributes}
+        # A single share is the whole batch, so that the two agree shows nothing.
+        self.trusted = (self.trusted | names if len(shares) > 1 else self.trusted) - unlike
+        # A weight that is computed anew for each call, as by pruning, would be costly to compare at every step.
+        scratch = (unlike | whole.with_graph) & attributes - used
         for name in scratch:
             self._watch.treat_as_scratch(name)
         unlike -= scratch
@@ -102,13 +107,14 @@ class SideEffects:
         """For what only rank 0 has done. Returns why it must go on alone, if it must."""
         report = self._world.broadcast(self._report(is_busy=True))
         if report.carried:
-            return f"the model carries {min(report.carried)} from batch to batch"
+            return self._tell_of_carrying(min(report.carried))
         return self._copy(set(report.digests), report.unsendable)
 
     @torch.no_grad()
     def average(self, model: nn.Module, share: float) -> None:
         """`strategy.exact=false`: buffers are averaged by samples, and weights over the ranks that changed them."""
         watch, world = self._watch, self._world
+        watch.guesses_scratch = True
         model_tensors = watch.tensors.named.keys() & model.state_dict().keys()
         tensors = {n: c.value for n, c in watch.changes().items() if isinstance(c.value, torch.Tensor)}
         shapes = world.all_gather(
@@ -131,6 +137,14 @@ class SideEffects:
             elif not torch.equal(tensor, value):
                 watch.tensors.write(name, value)
 
+    def _tell_of_carrying(self, name: str) -> str:
+        if not self._scratch_is_exact:
+            self._note(
+                f"The model has read {name} as one worker's share of a batch left it, unlike one process. "
+                "Keep it in a buffer, or use strategy=single."
+            )
+        return f"the model carries {name} from batch to batch"
+
     def _copy(self, names: set[str], unsendable: set[str]) -> str | None:
         """Gives the other ranks rank 0's values. Returns why it must go on alone, if that cannot be done."""
         if blocked := names & unsendable:
@@ -149,7 +163,8 @@ class SideEffects:
             {name: change.digest() for name, change in changes.items()},
             {name for name, change in changes.items() if not change.can_be_sent},
             {n for n, change in changes.items() if not change.in_place and watch.objects.places[n].owner is not None},
-            {n: tuple(change.value.shape) for n, change in changes.items() if isinstance(change.value, torch.Tensor)},
+            {name for name, change in changes.items() if change.has_graph},
+            {name: change.shapes for name, change in changes.items() if change.shapes},
             set(watch.scratch.carried),
             is_busy,
         )

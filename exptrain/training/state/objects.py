@@ -75,6 +75,8 @@ class ObjectWatch:
         self.places: dict[str, Place] = {}
         self.in_modules: set[str] = set()
         """The places that are a module's own parameter, buffer or attribute."""
+        self.owners: dict[str, Any] = {}
+        """The objects whose attributes are watched."""
         self._dicts: list[tuple[str, dict[str, Any], Any]] = []
         self._seen: set[int] = set()
         for name, root in self._roots.items():
@@ -156,6 +158,7 @@ class ObjectWatch:
     def _visit_object(self, path: str, value: Any, depth: int) -> None:
         attributes, is_module = getattr(value, "__dict__", {}), isinstance(value, nn.Module)
         self._dicts.append((path, attributes, value))
+        self.owners[path] = value
         for key, item in attributes.items():
             if not (is_module and key in _OF_EVERY_MODULE):
                 self._add(_joined(path, key), Place(attributes, key, value), depth, in_module=is_module)

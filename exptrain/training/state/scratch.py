@@ -1,5 +1,7 @@
 """Tells an attribute that a model only writes to, or writes before it reads, from one that it carries along."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from exptrain.training.state.objects import Missing, Place
@@ -14,13 +16,27 @@ class Scratch:
         self.carried: set[str] = set()
         """Those that were read before they were written."""
 
-    def add(self, name: str, place: Place) -> None:
+    def add(self, name: str, place: Place) -> bool:
+        """Returns whether its reads can be seen. A built-in class, such as SimpleNamespace, takes no descriptor."""
         assert place.key is not None
-        self.names[id(place.owner), place.key] = name
         kind = type(place.owner)
         if not isinstance(spy := vars(kind).get(place.key), _Spy):
-            setattr(kind, place.key, spy := _Spy(place.key, getattr(kind, place.key, Missing)))
-        spy.listener = self
+            try:
+                setattr(kind, place.key, spy := _Spy(place.key, getattr(kind, place.key, Missing)))
+            except TypeError:
+                return False
+        spy.listener, self.names[id(place.owner), place.key] = self, name
+        return True
+
+    @contextlib.contextmanager
+    def on_trial(self, places: Mapping[str, Place]) -> Iterator[set[str]]:
+        """Around a pass. Afterwards the set holds those of the attributes whose old value it may have used."""
+        known, used = dict(self.names), set[str]()
+        used.update(name for name, place in places.items() if not self.add(name, place))
+        self.mark()
+        yield used
+        used |= self.carried & places.keys()
+        self.names, self.carried = known, self.carried - used
 
     def mark(self) -> None:
         self.written.clear()
@@ -51,4 +67,5 @@ class _Spy:
 
     def __delete__(self, owner: Any) -> None:
         self.listener.written.add((id(owner), self._key))
-        del vars(owner)[self._key]
+        if vars(owner).pop(self._key, Missing) is Missing:
+            raise AttributeError(self._key)

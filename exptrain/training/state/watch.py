@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from exptrain.training import storable
-from exptrain.training.state.objects import Missing, ObjectWatch
+from exptrain.training.state.objects import Missing, ObjectWatch, Place
 from exptrain.training.state.scratch import Scratch
 from exptrain.training.state.tensors import TensorWatch, bits_of, is_plain_tensor, own_their_memory
 
@@ -27,6 +27,19 @@ class Change(NamedTuple):
         return _digest(self.value, 0)
 
     @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of a tensor, or of those in a tuple such as an LSTM's state."""
+        return tuple(tuple(tensor.shape) for tensor in self._tensors())
+
+    @property
+    def has_graph(self) -> bool:
+        return any(tensor.grad_fn for tensor in self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
+        items = self.value if isinstance(self.value, tuple | list) else [self.value]
+        return [item for item in items if isinstance(item, Tensor)]
+
+    @property
     def can_be_sent(self) -> bool:
         return self.in_place or self.value is Missing or storable.is_data(self.value)
 
@@ -35,6 +48,8 @@ class StateWatch:
     def __init__(self, roots: Mapping[str, Any], ignored: Collection[Tensor], *, traps: bool) -> None:
         """The model is the root called "". Changes to `ignored` tensors are somebody else's to handle."""
         self.objects, self.scratch = ObjectWatch(roots), Scratch()
+        self.guesses_scratch = True
+        """Whether an attribute with a graph, such as a pruned weight, counts as scratch without a trial."""
         self._ignored = set(map(id, ignored))
         movable = own_their_memory(self.objects.tensors()) & self.objects.in_modules if traps else ()
         self.tensors = TensorWatch(self._tensors(), movable)
@@ -54,10 +69,9 @@ class StateWatch:
         changes = {name: Change(self.tensors.named[name], in_place=True) for name in self.tensors.changed()}
         for name in self.objects.changed():
             place = self.objects.places[name]
-            # A weight that is computed anew for each call, as by pruning, would be costly to compare.
-            if place.owner is not None and getattr(place.get(), "grad_fn", None) and name not in self.scratch_names:
+            changes[name] = change = Change(place.get(), in_place=False)
+            if self.guesses_scratch and place.owner is not None and change.has_graph:
                 self.treat_as_scratch(name)
-            changes[name] = Change(place.get(), in_place=False)
         return {name: change for name, change in changes.items() if name not in self.scratch_names}
 
     @property
@@ -65,8 +79,14 @@ class StateWatch:
         return self.scratch.names.values()
 
     def treat_as_scratch(self, name: str) -> None:
-        if name in self.objects.places:
-            self.scratch.add(name, self.objects.places[name])
+        if place := self.attribute(name):
+            self.scratch.add(name, place)
+
+    def attribute(self, name: str) -> Place | None:
+        """Also one that only another process has set so far."""
+        path, _, key = name.rpartition(".")
+        owner = self.objects.owners.get(path)
+        return self.objects.places.get(name) or (None if owner is None else Place(vars(owner), key, owner))
 
     def rewind(self) -> None:
         self.objects.rewind()
