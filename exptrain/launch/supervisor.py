@@ -39,7 +39,13 @@ _LEAST_TRIAL_SECONDS = 10  # A first step loads libraries, and is slower than th
 
 class Supervisor:
     def __init__(
-        self, config: Config, given: dict[str, Any], folder: RunFolder, stop: StopFlag, hosts: Hosts | None = None
+        self,
+        config: Config,
+        given: dict[str, Any],
+        folder: RunFolder,
+        stop: StopFlag,
+        hosts: Hosts | None = None,
+        job: Job | None = None,
     ) -> None:
         """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
         self._config, self._folder, self._stop, self._hosts = config, folder, stop, hosts or Hosts()
@@ -48,7 +54,7 @@ class Supervisor:
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
 
         isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
-        job = build_job(config.settings, given)
+        job = job or build_job(config.settings, given)
         self._saved, self._notes = self._hosts.from_leader(self._last_checkpoint)
         if self._saved:
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
