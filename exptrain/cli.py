@@ -21,6 +21,7 @@ exptrain trains PyTorch models on all your CPU cores.
 
   exptrain [-m] [KEY=VALUE ...]         train one run, or with -m a sweep
   exptrain init DIR                     write a small project of your own
+  exptrain check [KEY=VALUE ...]        compare a few steps with plain PyTorch
   exptrain resume | evaluate DIR        continue a run or sweep | test its model
   exptrain predict DIR INPUT -o FILE    apply the best model to new data
   exptrain export DIR                   make an MLflow model of it
@@ -116,6 +117,16 @@ def init(parser: Parser, words: list[str]) -> None:
 
     print(*write_project(folder), sep="\n")
     print(f"\nTrain it with: {shlex.join(['cd', str(folder)])} && exptrain +experiment=demo")
+
+
+def check(parser: Parser, words: list[str]) -> None:
+    parser.description = "Tries a config for a few steps, and compares its weights with a plain PyTorch loop's."
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for training")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR")
+    options = parser.parse_intermixed_args(words)
+    from exptrain.check.start import start_check
+
+    start_check(options.overrides, options.config_dir)
 
 
 def resume(parser: Parser, words: list[str]) -> None:
@@ -218,7 +229,9 @@ def ui(parser: Parser, words: list[str]) -> None:
     show_ui(resolve_uri(options.uri), options.port)
 
 
-COMMANDS = {command.__name__: command for command in (init, resume, sync, compare, evaluate, predict, export, ui)}
+COMMANDS = {
+    command.__name__: command for command in (init, check, resume, sync, compare, evaluate, predict, export, ui)
+}
 
 
 def _help(config_dir: str | None) -> str:

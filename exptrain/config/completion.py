@@ -18,7 +18,7 @@ _FLAGS = ("--help", "--multirun", "--cfg", "--config-dir", "--version")
 def completions(line: str, commands: Collection[str]) -> list[str]:
     """Empty where a path follows, which the shell completes itself."""
     *before, word = [*line.split(), *[""] * line.endswith(" ")][1:] or [""]
-    if before and (before[0] in commands or before[-1] in ("--config-dir", "-cd")):
+    if before and (before[0] in {*commands} - {"check"} or before[-1] in ("--config-dir", "-cd")):
         return []
     config_dir = next((value for flag, value in itertools.pairwise(before) if flag in ("--config-dir", "-cd")), None)
     plus, (key, equals, value) = "+" * word.startswith("+"), word.lstrip("+").partition("=")
