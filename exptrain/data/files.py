@@ -1,6 +1,6 @@
 """A folder with one `.pt` or `.npz` file for each sample."""
 
-import builtins
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,20 +13,17 @@ from pydantic import Field
 from exptrain.data.arrays import predictions, reading
 from exptrain.data.arrays.files import find, listed
 from exptrain.data.arrays.reading import Name
-from exptrain.data.arrays.sample_files import SampleFiles, Samples
-from exptrain.data.arrays.targets import EncodedTargets, interpret
+from exptrain.data.arrays.sample_files import Samples
+from exptrain.data.arrays.targets import interpret
 from exptrain.data.base import Data, Fitted, Groups, Part
 from exptrain.data.labels import as_codes
 from exptrain.data.parts import PARTS, parts_by_name
-from exptrain.data.paths import Found
-from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Cut, Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.memory import memory_limit
 
 REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
-Names = builtins.list[str]  # `data.list` takes the built-in's name.
 
 _SUFFIXES = (".pt", ".pth", ".npz", ".npy")
 
@@ -48,21 +45,20 @@ def read(
     model_needs_sizes: bool = False,
     ignored_label: int = -100,
 ) -> Data:
-    found, notes = _found(path, list, source, "data.path")
-    files = SampleFiles(found, inputs, targets, dtype)
+    found, notes = listed(find(path, _SUFFIXES, source), list)
     spare = min(psutil.virtual_memory().available, memory_limit()) // 2
     budget = spare if memory_mb is None else int(memory_mb * 1e6)
-    samples = Samples(files, budget, same_shape=collate or model_needs_sizes)
+    samples = Samples(found, inputs, targets, dtype, budget, same_shape=collate or model_needs_sizes)
     if fitted and samples.inputs.shape is not None:
-        with reading.named(files.path(0)):
+        with reading.named(samples.path(0)):
             reading.check_fits(samples.inputs.shape, fitted.preprocessing["input_shape"])
     kept = "read on demand, being over data.memory_mb" if samples.inputs.held is None else "held in memory"
-    notes.append(f"{len(files):,} sample files ({samples.nbytes / 1e6:,.1f} MB) are {kept}.")
+    notes.append(f"{len(samples):,} sample files ({samples.nbytes / 1e6:,.1f} MB) are {kept}.")
 
-    encoded = interpret(samples.some_targets(), task, fitted, ignored_label, files.path, built_in=model_needs_sizes)
+    encoded = interpret(samples.some_targets(), task, fitted, ignored_label, samples.path, built_in=model_needs_sizes)
     if encoded.codes is not None:
         samples.replace_targets(encoded.codes)
-    parts, groups = _parts(samples, split, encoded, notes)
+    parts, groups = _parts(samples, split, encoded.codes, notes)
     baselines = {}
     if baseline:  # Importing scipy is slow.
         from exptrain.data.arrays.interpolation import interpolation_baselines
@@ -82,29 +78,22 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    check_output(output, predictions.OUTPUT_SUFFIXES)
     # The run's own list names the samples that it trained on, not these.
-    found, notes = _found(source, None if list == fitted.preprocessing["list"] else list, None, "INPUT")
+    found, notes = listed(find(source, _SUFFIXES, key="INPUT"), None if list == fitted.preprocessing["list"] else list)
     shape = fitted.preprocessing["input_shape"]
 
+    def input_in(name: str) -> np.ndarray:
+        with reading.named(path := found.folder / name):
+            values = reading.as_numbers(_input_of(reading.load(path), inputs, shape), torch.float64, "input")
+            reading.check_fits(values.shape, shape)
+        return values
+
     def batches() -> Iterator[np.ndarray]:
-        pending: builtins.list[np.ndarray] = []
-        for name in found.names:
-            with reading.named(path := found.folder / name):
-                values = reading.as_numbers(_input_of(reading.load(path), inputs, shape), torch.float64, "input")
-                reading.check_fits(values.shape, shape)
-            if pending and (len(pending) == predictions.BATCH_SIZE or values.shape != pending[0].shape):
-                yield np.stack(pending)
-                pending = []
-            pending.append(values)
-        yield np.stack(pending)
+        for _, alike in itertools.groupby(map(input_in, found.names), np.shape):
+            while batch := tuple(itertools.islice(alike, predictions.BATCH_SIZE)):
+                yield np.stack(batch)
 
     return predictions.queries(batches(), output, fitted, collate=collate, names=found.names, notes=notes)
-
-
-def _found(path: str, list_name: str | None, source: str | None, key: str) -> tuple[Found, Names]:
-    found = find(path, _SUFFIXES, source, key)
-    return (found, []) if list_name is None else listed(found, list_name)
 
 
 def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.ndarray:
@@ -125,15 +114,15 @@ def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.nda
 
 
 def _parts(
-    samples: Samples, split: Splitter, encoded: EncodedTargets, notes: Names
+    samples: Samples, split: Splitter, codes: np.ndarray | None, notes: list[str]
 ) -> tuple[tuple[Part, Part, Part], Groups | None]:
     """Subfolders named train, val and test are those parts. Any others are groups."""
-    names = samples.files.found.names
+    names = samples.found.names
     tops = [name.partition("/")[0].lower() for name in names]
     part_of = list(map(parts_by_name(tops).get, tops))
     if has_parts := "train" in part_of:
         if None in part_of:
-            stray = samples.files.path(part_of.index(None))
+            stray = samples.path(part_of.index(None))
             raise ConfigError(f"{stray} is in none of the folders train, val and test. Move it, or set data.list.")
         notes.append(f"The subfolders give the parts: {', '.join(sorted(map(str, set(part_of))))}.")
     of_file = np.array(part_of if has_parts else ["train"] * len(names))
@@ -143,4 +132,4 @@ def _parts(
     folders = [folder.partition("/")[2] for folder in folders] if has_parts else folders
     distinct = [folder or "." for folder in dict.fromkeys(folders)]
     groups = Groups(distinct, as_codes(folders, "split=group")) if len(distinct) > 1 else None
-    return split.cut_missing_parts(own, encoded.split, encoded.codes, groups).of(samples), groups
+    return split.cut_missing_parts(own, codes, groups).of(samples), groups

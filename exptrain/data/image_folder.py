@@ -1,7 +1,6 @@
 """A folder of images for each class."""
 
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,6 +22,7 @@ from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.memory import memory_limit
+from exptrain.system.wording import listed
 
 REQUEST_FORMAT = "exptrain.export.formats.Images"
 Side = Annotated[int, Field(ge=1, le=8192)]
@@ -30,7 +30,6 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value)
 Color = Literal["auto", "gray", "rgb"]
 
 _LARGEST_KEPT, _USUAL_SIZE = 256, (64, 64)
-_CLASSES_NAMED = 20
 
 
 def read(
@@ -51,14 +50,13 @@ def read(
     random_steps, steps = built(augment, "data.augment"), built(transforms, "data.transforms")
     notes: list[str] = []
     folders = find_parts(path, val_path, test_path, source, is_folder, notes)
-    listed = {part: _list_classes(folder, notes) for part, folder in folders.items()}
-    classes = list(fitted.classes or []) if fitted else list(listed["train"])
+    found = {part: _list_classes(folder, notes) for part, folder in folders.items()}
+    classes = list(fitted.classes or []) if fitted else list(found["train"])
     task = _checked_task(task, classes, path)
-    more = f", and {len(classes) - _CLASSES_NAMED:,} more" if len(classes) > _CLASSES_NAMED else ""
-    notes.append(f"The classes are the folders {', '.join(classes[:_CLASSES_NAMED])}{more}.")
-    labels = {part: _labels(by_class, classes, folders[part]) for part, by_class in listed.items()}
-    files = {part: [file for some in by_class.values() for file in some] for part, by_class in listed.items()}
-    cut = split.cut_by_class(labels["train"], own=files)
+    notes.append(f"The classes are the folders {listed(classes, 20)}.")
+    labels = {part: _labels(by_class, classes, folders[part]) for part, by_class in found.items()}
+    files = {part: [file for some in by_class.values() for file in some] for part, by_class in found.items()}
+    cut = split.cut_by_class(len(files["train"]), labels["train"], own=files)
     if fitted:
         channels, size = _saved_format(fitted, color, size)
     else:
@@ -172,10 +170,7 @@ def _fit(images: Transformed, rows: Tensor, notes: list[str]) -> tuple[Tensor, T
     if first.dtype != torch.uint8:
         notes.append("data.transforms ends in floating point, so its values are not standardised.")
         return images.moments
-
-    def batches() -> Iterator[Tensor]:
-        for some in rows.split(max(2**22 // first.numel(), 1)):
-            is_ready = not images.steps and not images.store.on_demand
-            yield images.store.stacked()[some] if is_ready else torch.stack([*map(images.pixels, some.tolist())])
-
-    return channel_moments(batches())
+    batches = rows.split(max(2**22 // first.numel(), 1))
+    if images.steps or images.store.on_demand:
+        return channel_moments(torch.stack([*map(images.pixels, some.tolist())]) for some in batches)
+    return channel_moments(images.store.stacked()[some] for some in batches)

@@ -39,7 +39,7 @@ def read_labels(dataset: Any) -> list[Any]:
         return [as_label(value) for value in dataset.tensors[-1].reshape(len(dataset), -1).squeeze(1).tolist()]
     if type(dataset) is ConcatDataset:
         return [label for member in dataset.datasets for label in read_labels(member)]
-    return isolated(lambda: _listed(dataset) or _scanned(dataset), may_take_long=True)
+    return isolated(lambda: [as_label(target) for target in _targets_of(dataset)], may_take_long=True)
 
 
 def find_classes(labels: Iterable[Any], ignored: int) -> list[Any]:
@@ -95,16 +95,11 @@ def relabelled(dataset: Any, classes: Sequence[Any], ignored: int) -> Any:
     return Tensors(*dataset.tensors[:-1], torch.tensor(places))
 
 
-def _listed(dataset: Any) -> list[Any] | None:
+def _targets_of(dataset: Any) -> Iterable[Any]:
     """torchvision's data sets list their `targets`. The list is trusted only for those that change nothing."""
     is_torchvisions = type(dataset).__module__.startswith("torchvision.")
-    if is_torchvisions and hasattr(dataset, "targets") and not getattr(dataset, "target_transform", None):
-        return [as_label(target) for target in dataset.targets]
-    return None
-
-
-def _scanned(dataset: Any) -> list[Any]:
+    if is_torchvisions and len(getattr(dataset, "targets", ())) and not getattr(dataset, "target_transform", None):
+        return list(dataset.targets)
     if isinstance(dataset, Batched):
-        batches = (dataset.batch(rows)[-1] for rows in torch.arange(len(dataset)).split(1024))
-        return [as_label(target) for targets in batches for target in targets.numpy()]
-    return [as_label(dataset[row][-1]) for row in range(len(dataset))]
+        return (target for rows in torch.arange(len(dataset)).split(1024) for target in dataset.batch(rows)[-1].numpy())
+    return (dataset[row][-1] for row in range(len(dataset)))

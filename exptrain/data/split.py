@@ -13,6 +13,8 @@ from exptrain.config.settings import Split
 from exptrain.data.base import Groups, Part
 from exptrain.errors import ConfigError
 
+Labels = Tensor | np.ndarray | None
+
 
 class Cut(NamedTuple):
     """The row numbers of each part."""
@@ -89,22 +91,21 @@ class Splitter:
                 self._note(f"With split={self.kind}, groups span the parts; split=group keeps them apart.")
         return Cut(*(rows.sort().values for rows in reversed(parts)))
 
-    def cut_by_class(self, labels: Tensor, own: Container[str]) -> Cut:
-        """A stratified cut by default. `own` names the parts that the data brings itself."""
+    def cut_by_class(
+        self, count: int, labels: Labels, own: Container[str], groups: Groups | None = None, *, timed: bool = False
+    ) -> Cut:
+        """By default in order if `timed`, or else stratified by any `labels`. `own` names the data's own parts."""
+        suggested = "chronological" if timed else "random" if labels is None else "stratified"
+        lazy = None if labels is None else lambda: torch.as_tensor(labels)
         has_val, has_test = "val" in own, "test" in own
-        return self.cut(len(labels), suggested="stratified", labels=lambda: labels, own_val=has_val, own_test=has_test)
+        return self.cut(count, suggested=suggested, labels=lazy, groups=groups, own_val=has_val, own_test=has_test)
 
-    def cut_missing_parts(self, own: Cut, suggested: str, labels: np.ndarray | None, groups: Groups | None) -> Cut:
+    def cut_missing_parts(self, own: Cut, labels: Labels, groups: Groups | None, *, timed: bool = False) -> Cut:
         """For one data set whose rows are already assigned to parts. An empty part is cut from the training rows."""
-        rows = own.train
-        cut = self.cut(
-            len(rows),
-            suggested=suggested,
-            labels=None if labels is None else lambda: torch.from_numpy(labels)[rows],
-            groups=groups and Groups(groups.names, groups.of_row[rows]),
-            own_val=bool(len(own.val)),
-            own_test=bool(len(own.test)),
-        )
+        rows, filled = own.train, [name for name, part in own._asdict().items() if len(part)]
+        labels = None if labels is None else torch.as_tensor(labels)[rows]
+        groups = groups and Groups(groups.names, groups.of_row[rows])
+        cut = self.cut_by_class(len(rows), labels, filled, groups, timed=timed)
         return Cut(rows[cut.train], torch.cat([rows[cut.val], own.val]), torch.cat([rows[cut.test], own.test]))
 
     def _can_fold_groups(self, groups: Groups, order: Tensor, test: int, labels: Callable[[], Tensor] | None) -> bool:

@@ -75,11 +75,8 @@ def read(
     times = read_times(clocks, saved.get("time")) if clocks else None
     rows, found, notes = _usable_rows(table, roles, to_predict, times)
     groups = found if roles.group or (own.of_file == 0).sum() > 1 else None
-    has_classes = task != "regression" and len(to_predict) == 1
-    suggested = "chronological" if roles.time else "stratified" if has_classes else "random"
-    cut = own.cut(
-        split, table.file_of_row[rows], suggested, to_predict[0].values[rows] if has_classes else None, groups
-    )
+    labels = to_predict[0].values[rows] if task != "regression" and len(to_predict) == 1 else None
+    cut = split.cut_missing_parts(own.rows_by_part(table.file_of_row[rows]), labels, groups, timed=bool(roles.time))
     if fitted:
         encoder, columns = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"])
     else:

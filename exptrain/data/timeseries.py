@@ -76,7 +76,11 @@ def read(
     notes += _notes_on_windows(series, last, incomplete, window, horizon)
     for part in [2] if fitted else range(3):
         if not len(cut[part]) and (not len(last) or part == 0 or (parts == part).any()):
-            raise _no_window(_PART_NAMES[part], int((parts == part).sum()), window + horizon, notes)
+            size = f" of {count:,} rows" if (count := (parts == part).sum()) else ""
+            raise ConfigError(
+                f"The {_PART_NAMES[part]} part{size} holds no window, which takes {window + horizon:,} rows without "
+                f"a gap. {' '.join(notes)} Lower data.window or data.horizon, or change split.val and split.test."
+            )
 
     if fitted:
         encoder, columns = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"])
@@ -225,13 +229,6 @@ def _notes_on_windows(series: Series, last: np.ndarray, incomplete: int, window:
 
 def _without_window(series: Series, last: np.ndarray) -> list[str]:
     return [series.names[number] for number in np.setdiff1d(series.of_row[series.starts], series.of_row[last])]
-
-
-def _no_window(part: str, rows: int, length: int, notes: list[str]) -> ConfigError:
-    return ConfigError(
-        f"The {part} part{f' of {rows:,} rows' if rows else ''} holds no window, which takes {length:,} rows without "
-        f"a gap. {' '.join(notes)} Lower data.window or data.horizon, or change split.val and split.test."
-    )
 
 
 def _origins(series: Series, window: int, forecasts: str, notes: list[str]) -> np.ndarray:

@@ -33,7 +33,10 @@ class Conv1d(nn.Module):
         self.output_depth, self.output_steps = self._depth_and_steps(output_shape or [1])
         if head == "signal" and len(output_shape) not in (1, 2):
             raise ValueError(f"model.head=signal needs targets of one or two dimensions, not {output_shape}")
-        self.gives_signal = self._target_is_signal() if head == "auto" else head == "signal"
+        # Samples of shape (steps, features) with a target of as many steps are usually a forecast.
+        least = max(self.steps + self.steps_first, _SHORTEST_SIGNAL)
+        is_signal = len(output_shape) in (1, 2) and self.output_steps >= least and self.output_steps % self.steps == 0
+        self.gives_signal = is_signal if head == "auto" else head == "signal"
 
         self.features, depth = nn.Sequential(), self.depth
         for filters in channels:
@@ -72,8 +75,3 @@ class Conv1d(nn.Module):
         if len(shape) == 1:
             return 1, shape[0]
         return (shape[1], shape[0]) if self.steps_first else (shape[0], shape[1])
-
-    def _target_is_signal(self) -> bool:
-        # Samples of shape (steps, features) with a target of as many steps are usually a forecast.
-        least = max(self.steps + self.steps_first, _SHORTEST_SIGNAL)
-        return len(self.output_shape) in (1, 2) and self.output_steps >= least and self.output_steps % self.steps == 0

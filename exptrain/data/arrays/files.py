@@ -1,5 +1,6 @@
 """Finding array files: in a folder, by a glob, or from a list of names."""
 
+import functools
 import re
 import unicodedata
 from pathlib import Path, PurePosixPath
@@ -22,8 +23,10 @@ def find(path: str, suffixes: tuple[str, ...], source: str | None = None, key: s
     return Found(folder.absolute(), sorted(set(names), key=_natural))
 
 
-def listed(found: Found, list_name: str) -> tuple[Found, list[str]]:
-    """The files that the list names, in its order, and a note that says so."""
+def listed(found: Found, list_name: str | None) -> tuple[Found, list[str]]:
+    """The files that the list names, in its order, and a note that says so. Without a list, all."""
+    if list_name is None:
+        return found, []
     beside = found.folder / list_name
     file = beside if beside.exists() and not Path(list_name).exists() else existing(list_name, "data.list")
     known, lines = _Spellings(found), dict[str, int]()
@@ -32,7 +35,7 @@ def listed(found: Found, list_name: str) -> tuple[Found, list[str]]:
     with file.open("rb") as raw, open_text(raw, file, None, [], errors="replace") as opened:
         text = opened.read()
     for number, line in enumerate(text.splitlines(), 1):
-        if (name := line.strip()) and (known.has(name) or not name.startswith("#")) and name.strip(",;"):
+        if (name := line.strip()) and (name in known.exact or not name.startswith("#")) and name.strip(",;"):
             where = f"data.list: {file}, line {number}"
             if (earlier := lines.setdefault(known.file(name, where), number)) != number:
                 raise ConfigError(f"{where}: {name} is also on line {earlier}. List each sample once.")
@@ -46,21 +49,16 @@ class _Spellings:
 
     def __init__(self, found: Found) -> None:
         self._found = found
-        self._exact = {name.rpartition(".")[0]: name for name in found.names}
-        if len(self._exact) < len(found.names):  # Two files differ only in their suffixes.
-            self._exact = {}
-        self._exact.update(zip(found.names, found.names, strict=True))
-        self._loose: dict[str, list[str]] = {}
-
-    def has(self, name: str) -> bool:
-        return name in self._exact
+        stems = {name.rpartition(".")[0]: name for name in found.names}
+        are_distinct = len(stems) == len(found.names)  # Two files may differ only in their suffixes.
+        self.exact = (stems if are_distinct else {}) | {name: name for name in found.names}
 
     def file(self, name: str, where: str) -> str:
-        if name in self._exact:
-            return self._exact[name]
+        if name in self.exact:
+            return self.exact[name]
         plain = name.strip(",; \t").strip("\"'").strip().replace("\\", "/").removeprefix("./")
-        files = self._loosely(_folded(plain.removeprefix(f"{self._found.folder}/")))
-        files = files or self._loosely(_folded(plain.removeprefix(f"{self._found.folder.name}/")))
+        files = self._loose.get(_folded(plain.removeprefix(f"{self._found.folder}/")))
+        files = files or self._loose.get(_folded(plain.removeprefix(f"{self._found.folder.name}/")), [])
         if len(files) > 1:
             raise ConfigError(f"{where}: {name} may be {files[0]} or {files[1]}. Write the whole name.")
         if not files:
@@ -69,13 +67,14 @@ class _Spellings:
             raise ConfigError(f"{where}: there is no sample {name[:200]!r} in {self._found.folder}. {hint}")
         return files[0]
 
-    def _loosely(self, spelling: str) -> list[str]:
-        if not self._loose:
-            for name in self._found.names:
-                path = PurePosixPath(_folded(name))
-                for key in {str(path), str(path.with_suffix("")), path.name, path.stem}:
-                    self._loose.setdefault(key, []).append(name)
-        return self._loose.get(spelling, [])
+    @functools.cached_property
+    def _loose(self) -> dict[str, list[str]]:
+        files: dict[str, list[str]] = {}
+        for name in self._found.names:
+            path = PurePosixPath(_folded(name))
+            for key in {str(path), str(path.with_suffix("")), path.name, path.stem}:
+                files.setdefault(key, []).append(name)
+        return files
 
 
 def _folded(name: str) -> str:

@@ -37,6 +37,7 @@ def queries(
     notes: Sequence[str] = (),
 ) -> Queries:
     """`names` tell the samples apart; without them, their row numbers do."""
+    prediction_table.check_output(output, OUTPUT_SUFFIXES)
     shape, counts = fitted.preprocessing.get("input_shape"), []
 
     def inputs() -> Iterator[Tensor]:
@@ -50,9 +51,8 @@ def queries(
 
     def write(predicted: Iterable[Tensor]) -> int:
         pieces = (_by_sample(prediction.numpy(), counts.pop()) for prediction in predicted)
-        if output.suffix.lower() in _HDF5:
-            return _write_hdf5(pieces, output, fitted, names)
-        return _write_at_once(list(pieces), output, fitted, names)
+        writer = _write_hdf5 if output.suffix.lower() in _HDF5 else _write_at_once
+        return writer(pieces, output, fitted, names)
 
     return Queries(inputs(), write, list(notes))
 
@@ -77,8 +77,8 @@ def _result_arrays(predicted: np.ndarray, fitted: Fitted) -> dict[str, np.ndarra
     return {"prediction": np.array(classes)[chosen], "probabilities": predicted}
 
 
-def _write_at_once(pieces: list[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
-    suffix, content = output.suffix.lower(), io.BytesIO()
+def _write_at_once(given: Iterable[np.ndarray], output: Path, fitted: Fitted, names: Sequence[str] | None) -> int:
+    pieces, suffix, content = list(given), output.suffix.lower(), io.BytesIO()
     count, about = sum(map(len, pieces)), _names_and_classes(fitted, names)
     is_ragged = len({piece.shape[1:] for piece in pieces}) > 1
     if is_ragged and suffix != ".pt":

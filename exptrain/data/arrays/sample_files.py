@@ -1,7 +1,5 @@
 """One pass over a folder of samples, which checks each file and keeps them all if they fit."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,33 +10,8 @@ from exptrain.data.base import Batched
 from exptrain.data.paths import Found
 from exptrain.errors import ConfigError
 
-Pair = tuple[np.ndarray, np.ndarray]
-
 _ROLES = ("input", "target")
 _GLIMPSE_BYTES = 1 << 24
-
-
-@dataclass(frozen=True)
-class SampleFiles:
-    found: Found
-    inputs: str | None
-    targets: str | None
-    dtype: torch.dtype
-
-    def __len__(self) -> int:
-        return len(self.found.names)
-
-    def path(self, row: int) -> str:
-        return f"{self.found.folder}/{self.found.names[row]}"
-
-    def read(self, row: int) -> Pair:
-        with reading.named(path := self.path(row)):
-            content = reading.load(path)
-            values = reading.as_array(reading.pick(content, "inputs", self.inputs), "input")
-            target = reading.as_array(reading.pick(content, "targets", self.targets), "target")
-            is_text = target.dtype.kind in "SU"
-            target = as_words(target) if is_text else reading.as_numbers(target, self.dtype, "target")
-            return reading.as_numbers(values, self.dtype, "input"), target
 
 
 class SampleArrays:
@@ -79,18 +52,20 @@ class Samples(Batched):
 
     fingerprinted = ("inputs", "targets")
 
-    def __init__(self, files: SampleFiles, budget: int, *, same_shape: bool) -> None:
-        self.files, first = files, files.read(0)
-        self.inputs, self.targets = (SampleArrays(array, len(files), files.dtype) for array in first)
-        are_labels = first[1].size == 1
-        large = [self.inputs] if are_labels else [self.inputs, self.targets]
-        if are_labels:
+    def __init__(
+        self, found: Found, inputs: str | None, targets: str | None, dtype: torch.dtype, budget: int, same_shape: bool
+    ) -> None:
+        self.found, self._input_name, self._target_name, self._dtype = found, inputs, targets, dtype
+        first = self._read(0)
+        self.inputs, self.targets = (SampleArrays(array, len(self), dtype) for array in first)
+        if are_labels := first[1].size == 1:
             self.targets.hold()
+        large = [self.inputs] if are_labels else [self.inputs, self.targets]
         if self.nbytes <= budget:
             for column in large:
                 column.hold()
-        for row in range(len(files)):
-            pair = files.read(row)
+        for row in range(len(self)):
+            pair = self._read(row)
             for role, column, array, usual in zip(_ROLES, (self.inputs, self.targets), pair, first, strict=True):
                 array = array.reshape(usual.shape) if array.size == usual.size == 1 else array
                 self._check_alike(row, role, array, usual, same_shape)
@@ -104,10 +79,13 @@ class Samples(Batched):
         return self.inputs.nbytes + self.targets.nbytes
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.found.names)
+
+    def path(self, row: int) -> str:
+        return f"{self.found.folder}/{self.found.names[row]}"
 
     def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
-        pairs = [self.files.read(row) for row in rows.tolist()] if self.inputs.held is None else []
+        pairs = [self._read(row) for row in rows.tolist()] if self.inputs.held is None else []
         tensors = []
         for place, column in enumerate((self.inputs, self.targets)):
             if isinstance(column.held, np.ndarray):
@@ -127,17 +105,26 @@ class Samples(Batched):
             return self.targets.held
         some, spent, held = [], 0, self.targets.held
         for row in range(min(len(self), 1000)):
-            some.append(self.files.read(row)[1] if held is None else held[row])
+            some.append(self._read(row)[1] if held is None else held[row])
             if (spent := spent + some[-1].nbytes) > _GLIMPSE_BYTES:
                 break
         return np.stack(some) if self.targets.shape else np.concatenate([one.ravel() for one in some])[None]
 
+    def _read(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        with reading.named(path := self.path(row)):
+            content = reading.load(path)
+            values = reading.as_array(reading.pick(content, "inputs", self._input_name), "input")
+            target = reading.as_array(reading.pick(content, "targets", self._target_name), "target")
+            is_text = target.dtype.kind in "SU"
+            target = as_words(target) if is_text else reading.as_numbers(target, self._dtype, "target")
+            return reading.as_numbers(values, self._dtype, "input"), target
+
     def _check_alike(self, row: int, role: str, array: np.ndarray, usual: np.ndarray, same_shape: bool) -> None:
         if (array.dtype.kind == "U") != (usual.dtype.kind == "U"):
             ours, theirs = ("text" if one.dtype.kind == "U" else "numeric" for one in (array, usual))
-            raise ConfigError(f"{self.files.path(row)}: the {role} is {ours}, but {theirs} in {self.files.path(0)}.")
+            raise ConfigError(f"{self.path(row)}: the {role} is {ours}, but {theirs} in {self.path(0)}.")
         if same_shape and array.shape != usual.shape:
             raise ConfigError(
-                f"{self.files.path(row)}: the {role} has the shape {list(array.shape)}, but {list(usual.shape)} in "
-                f"{self.files.path(0)}. Samples that differ in shape need strategy=pool and a model of your own."
+                f"{self.path(row)}: the {role} has the shape {list(array.shape)}, but {list(usual.shape)} in "
+                f"{self.path(0)}. Samples that differ in shape need strategy=pool and a model of your own."
             )

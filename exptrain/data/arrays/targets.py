@@ -18,10 +18,6 @@ class EncodedTargets:
     codes: np.ndarray | None = None
     """Each sample's index in `classes`, which is trained on instead of its target."""
 
-    @property
-    def split(self) -> str:
-        return "random" if self.codes is None else "stratified"
-
 
 def interpret(
     targets: np.ndarray, task: str, fitted: Fitted | None, ignored: int, place: Callable[[int], str], *, built_in: bool

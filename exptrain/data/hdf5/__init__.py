@@ -1,5 +1,6 @@
 """HDF5 files, which may be larger than memory."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,6 @@ from exptrain.data.base import Data, Fitted, Groups
 from exptrain.data.hdf5.names import AUTO, DatasetNames
 from exptrain.data.hdf5.rows import Blocks, Hdf5Rows, StoredRows
 from exptrain.data.parts import parts_by_name
-from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -74,29 +74,26 @@ def read(
         notes.append(f"Parts: {used}.")
     first = pairs["train"][0]
     shape = _sample_shape(first, shape)
-    _check_parts_agree(pairs, shape, fitted)
+    _check_parts_agree(pairs)
+    if fitted:
+        with reading.named(paths[0]):
+            reading.check_fits(shape, fitted.preprocessing["input_shape"])
 
-    columns = {part: _targets(pair[1], buffer_bytes) for part, pair in pairs.items()}
+    # Single values are always held: classes and stratified splits need them all.
+    most_bytes = math.inf if math.prod(pairs["train"][1].shape) == 1 else buffer_bytes
+    columns = {part: stored.held_within(most_bytes) for part, (_, stored) in pairs.items()}
     encoded = _encoded_targets(pairs, columns, task, fitted, ignored_label, model_needs_sizes)
     if encoded.codes is not None:
         ends = np.cumsum([len(column) for column in columns.values()])
         columns = dict(zip(columns, np.split(encoded.codes, ends[:-1]), strict=True))
     datasets = {
-        part: Hdf5Rows(own.whole() if own.nbytes <= buffer_bytes else own, columns[part], shape, buffer_bytes)
+        part: Hdf5Rows(own.held_within(buffer_bytes), columns[part], shape, buffer_bytes)
         for part, (own, _) in pairs.items()
     }
-    groups = Groups.of_sizes(
-        [str(Path(name).with_suffix("")) for name in files["train"]], np.diff(first.starts).tolist()
-    )
-    codes = encoded.codes
-    cut = split.cut(
-        len(first),
-        suggested=encoded.split,
-        labels=None if codes is None else lambda: torch.from_numpy(codes[: len(first)]),
-        groups=groups,
-        own_val="val" in pairs,
-        own_test="test" in pairs,
-    )
+    stems = [str(Path(name).with_suffix("")) for name in files["train"]]
+    groups = Groups.of_sizes(stems, np.diff(first.starts).tolist())
+    labels = None if encoded.codes is None else encoded.codes[: len(first)]
+    cut = split.cut_by_class(len(first), labels, own=pairs, groups=groups)
     told = "; ".join(f"{part}: {own.name} and {other.name}" for part, (own, other) in pairs.items())
     notes.append(f"Inputs of shape {shape} and targets are the data sets {told}.")
     return Data(
@@ -119,7 +116,6 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    check_output(output, predictions.OUTPUT_SUFFIXES)
     folder, file_names = find(source, _SUFFIXES, key="INPUT")
     paths = [folder / name for name in file_names]
     contents = DatasetNames(paths[0])
@@ -131,14 +127,12 @@ def read_queries(
     size = Blocks([stored], int(buffer_mb * 1e6)).size
 
     def batches() -> Iterator[np.ndarray]:
-        try:
+        with contextlib.closing(stored):
             for start, stop in stored.spans(size * math.ceil(predictions.BATCH_SIZE / size)):
                 block, rows = stored.read(start, stop), np.arange(start, stop)
                 for first in range(0, len(block), predictions.BATCH_SIZE):
                     some = slice(first, first + predictions.BATCH_SIZE)
                     yield stored.numbers(block[some], rows[some]).reshape(-1, *sample_shape)
-        finally:
-            stored.close()
 
     names = None
     if len(paths) > 1:
@@ -200,7 +194,7 @@ def _sample_shape(inputs: StoredRows, asked: Sequence[int] | None) -> list[int]:
     return shape
 
 
-def _check_parts_agree(pairs: Pairs, shape: list[int], fitted: Fitted | None) -> None:
+def _check_parts_agree(pairs: Pairs) -> None:
     for pair in pairs.values():
         for own, model in zip(pair, pairs["train"], strict=True):
             if own.shape != model.shape or (own.dtype.kind in "SO") != (model.dtype.kind in "SO"):
@@ -208,15 +202,6 @@ def _check_parts_agree(pairs: Pairs, shape: list[int], fitted: Fitted | None) ->
                     f"{own.paths[0]}: a row of {own.name} is {own.dtype} {list(own.shape)}, "
                     f"but one of {model.name} is {model.dtype} {list(model.shape)}."
                 )
-    if fitted:
-        with reading.named(pairs["train"][0].paths[0]):
-            reading.check_fits(shape, fitted.preprocessing["input_shape"])
-
-
-def _targets(stored: StoredRows, buffer_bytes: int) -> Targets:
-    """Single values are always held: classes and stratified splits need them all."""
-    is_small = math.prod(stored.shape) == 1 or stored.nbytes <= buffer_bytes
-    return stored.whole(may_be_text=True) if is_small else stored
 
 
 def _encoded_targets(

@@ -69,10 +69,6 @@ class StoredRows:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    @property
-    def nbytes(self) -> int:
-        return len(self) * self.row_bytes
-
     def place(self, row: int) -> str:
         file = self._file_of(row)
         return f"row {row - self.starts[file]} of {self.name} in {self.paths[file]}"
@@ -103,13 +99,13 @@ class StoredRows:
         for first, end in zip(self.starts[:-1].tolist(), self.starts[1:].tolist(), strict=True):
             yield from ((start, min(start + size, end)) for start in range(first, end, size))
 
-    def whole(self, *, may_be_text: bool = False) -> np.ndarray:
-        try:
+    def held_within(self, most_bytes: float) -> "np.ndarray | StoredRows":
+        """All rows as an array, unless they take more than `most_bytes`."""
+        if len(self) * self.row_bytes > most_bytes:
+            return self
+        with contextlib.closing(self):
             values = np.concatenate([self.read(*span) for span in self.spans(len(self))])
-        finally:
-            self.close()
-        is_text = may_be_text and h5py.check_string_dtype(self.dtype) is not None
-        return as_words(values) if is_text else self.numbers(values, np.arange(len(self)))
+        return as_words(values) if h5py.check_string_dtype(self.dtype) else self.numbers(values, np.arange(len(self)))
 
     def close(self) -> None:
         while self._open:

@@ -26,7 +26,7 @@ def labelled_images(
     augment: Any = None,
 ) -> Data:
     images, labels = train
-    cut = split.cut(len(labels), suggested="stratified", labels=lambda: labels, own_test=test is not None)
+    cut = split.cut_by_class(len(labels), labels, own=["test"] if test else [])
     batches = (images.index_select(0, rows) for rows in cut.train.split(2048))
     mean, deviation = saved_moments(fitted) if fitted else channel_moments(batches)
     own_test = None if test is None else Pixels(test, mean, deviation)

@@ -106,13 +106,10 @@ class Table:
     @functools.cached_property
     def names(self) -> list[str]:
         """Of all files, as the first that has each spells it."""
-        names = list(self.sheets[0].names)
-        seen = set(map(name_key, names))
+        later: dict[str, str] = {}
         for name in (name for sheet in self.sheets[1:] for name in sheet.names):
-            if name_key(name) not in seen:
-                seen.add(name_key(name))
-                names.append(name)
-        return names
+            later.setdefault(name_key(name), name)
+        return self.sheets[0].names + [name for key, name in later.items() if key not in self._places[0]]
 
     def spelled(self, name: str, key: str) -> str:
         """`name` as the first file spells it."""

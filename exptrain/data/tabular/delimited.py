@@ -82,9 +82,8 @@ def _sniff(lines: list[str], wanted: Collection[str], options: FileOptions) -> s
         return told[1]
 
     def score(separator: str) -> tuple[bool, int, float]:
-        sample: list[NumberedRow] = []
         try:
-            sample.extend(filled(_rows("", lines, separator)))
+            sample = list(filled(_rows("", lines, separator)))
         except _BadQuote:
             sample = list(filled(_rows("", lines, separator, csv.QUOTE_NONE)))
         if not sample:

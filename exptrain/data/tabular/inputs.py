@@ -59,17 +59,14 @@ def parse(column: Column, kind: str | None = None, date_style: DateStyle | None 
 
 def parse_saved(table: Table, entries: Iterable[Entry]) -> list[Parsed]:
     """The columns of a trained model, each read as it was in training."""
-    return [_parse_as(table, entry) for entry in entries]
-
-
-def _parse_as(table: Table, entry: Entry) -> Parsed:
-    column, trained_on = table.column(entry["name"], "The model needs it"), entry.get("unit")
-    parsed = parse(column, entry["kind"], entry)
-    if parsed.unit and trained_on and parsed.unit != trained_on:
-        column.refuse(parsed.is_present, f"is in {parsed.unit}, but the model was trained on {trained_on}.")
-    if parsed.unit == "%" and not trained_on:
-        column.refuse(parsed.is_present, "is in %, but the model was trained on plain numbers. Write it as they were.")
-    return parsed
+    columns = []
+    for entry in entries:
+        column, trained_on = table.column(entry["name"], "The model needs it"), entry.get("unit")
+        columns.append(parsed := parse(column, entry["kind"], entry))
+        if parsed.unit not in ("", trained_on) and (trained_on or parsed.unit == "%"):
+            usual = trained_on or "plain numbers. Write it as they were"
+            column.refuse(parsed.is_present, f"is in {parsed.unit}, but the model was trained on {usual}.")
+    return columns
 
 
 def decimal_mark(columns: Iterable[Parsed]) -> str | None:

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from exptrain.data.base import Groups
 from exptrain.data.parts import PART_OF_NAME, PARTS
-from exptrain.data.split import Cut, Splitter
+from exptrain.data.split import Cut
 from exptrain.errors import ConfigError
 
 
@@ -34,15 +33,13 @@ class PartFiles:
         if others := [path.name for path, keep in zip(paths, kept, strict=True) if not keep]:
             self.notes.append(f"Left out, as named after no part: {', '.join(others)}.")
 
-    def cut(
-        self, split: Splitter, file_of_row: np.ndarray, suggested: str, labels: np.ndarray | None, groups: Groups | None
-    ) -> Cut:
-        """A part that has no file of its own is cut from the training files."""
+    def rows_by_part(self, file_of_row: np.ndarray) -> Cut:
+        """A part that has no file of its own is empty."""
         rows = [torch.from_numpy(np.flatnonzero(self.of_file[file_of_row] == part)) for part in range(3)]
         for part in set(self.of_file.tolist()):
             if not len(rows[part]):
                 raise ConfigError(f"data.path: {self._names(part)} has no row with a target. Name only the others.")
-        return split.cut_missing_parts(Cut(*rows), suggested, labels, groups)
+        return Cut(*rows)
 
     def _names(self, part: int) -> str:
         return ", ".join(self.paths[file].name for file in np.flatnonzero(self.of_file == part))

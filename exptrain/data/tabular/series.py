@@ -109,7 +109,7 @@ class Series:
 
         own = np.minimum(last + steps, self.run_starts.searchsorted(self.run_starts[last], "right") - 1)
         times, beyond = self.times.take(own), last + steps - own
-        month_ends = self.step.unit == "month" and bool(_is_month_end(self.times.wall).all())
+        month_ends = self.step.unit == "month" and (_months(self.times.wall + DAY) != _months(self.times.wall)).all()
         wall = np.where(beyond > 0, self.step.after(times.wall, beyond, month_ends=month_ends), times.wall)
         if not times.are_dates:
             return wall.astype(np.int64) if (wall % 1 == 0).all() else wall
@@ -173,10 +173,6 @@ def _days(wall: np.ndarray) -> np.ndarray:
 
 def _months(wall: np.ndarray) -> np.ndarray:
     return _days(wall).astype("M8[M]")
-
-
-def _is_month_end(wall: np.ndarray) -> np.ndarray:
-    return _months(wall + DAY) != _months(wall)  # type: ignore[no-any-return]
 
 
 def _keeps_to_months(wall: np.ndarray, same_series: np.ndarray, months: int) -> bool:

@@ -82,7 +82,7 @@ def read(
         raise ConfigError(f"data.path={path} holds no train.txt. Name a file of trees, or a folder that has one.")
     forests = {part: read_forest(file, encoding) for part, file in files.items()}
     roots = {part: _root_labels(forest) for part, forest in forests.items()}
-    cut = split.cut_by_class(roots["train"], own=files)
+    cut = split.cut_by_class(len(roots["train"]), roots["train"], own=files)
     classes = list(fitted.classes or []) if fitted else _classes(list(forests.values()))
     vocabulary = saved["vocabulary"] if saved else _vocabulary(forests["train"], cut.train, lowercase, min_count)
     words: dict[str, Any] = {"vocabulary": vocabulary, "lowercase": lowercase}
@@ -107,10 +107,8 @@ def read_queries(
     trees = TreeSamples(forest, places=[UNLABELLED] * len(forest.labels), **fitted.preprocessing)
 
     def write(predicted: Iterable[Tensor]) -> int:
-        roots = torch.cat(
-            [(prediction[:, :, 0] if collate else prediction[:1]).clone() for prediction in predicted]
-        ).numpy()
-        columns = prediction_columns(roots, fitted.task, fitted.classes, "label")
+        roots = [(prediction[:, :, 0] if collate else prediction[:1]).clone() for prediction in predicted]
+        columns = prediction_columns(torch.cat(roots).numpy(), fitted.task, fitted.classes, "label")
         return write_table({"line": forest.lines} | columns, output)
 
     batches = (trees.batch(rows)[0] for rows in torch.arange(len(trees)).split(64))
@@ -158,8 +156,7 @@ def _places(forest: Forest, classes: list[Any]) -> list[int]:
 
 
 def _vocabulary(forest: Forest, rows: Tensor, lowercase: bool, min_count: int) -> list[str]:
-    is_training = np.zeros(len(forest.sizes), bool)
-    is_training[rows.numpy()] = True
+    is_training = np.isin(np.arange(len(forest.sizes)), rows.numpy())
     leaves = forest.nodes[is_training.repeat(forest.sizes) & (forest.nodes[:, HEIGHT] == 0), WORD]
     counts: Counter[str] = Counter()
     for word, count in zip(forest.words, np.bincount(leaves, minlength=len(forest.words)).tolist(), strict=True):

@@ -1,5 +1,6 @@
 """Parses bracketed trees, one a line, such as `(3 (2 not) (1 bad))`."""
 
+import itertools
 import re
 import unicodedata
 from array import array
@@ -43,14 +44,7 @@ class Forest:
         return self.lines[np.searchsorted(np.cumsum(self.sizes), node, side="right")]
 
     def add(self, line: str, number: int) -> None:
-        nodes = self._parse(line, number)
-        for node in reversed(nodes):
-            self._values.extend(node)
-        self.lines.append(number)
-        self.sizes.append(len(nodes))
-
-    def _parse(self, line: str, number: int) -> list[Node]:
-        """The nodes, children before parents."""
+        """Parses a tree, which gives children before parents, and stores its nodes in the opposite order."""
         nodes: list[Node] = []
         labels: list[int] = []
         children: list[list[int]] = []
@@ -83,7 +77,9 @@ class Forest:
             previous = token
         if labels:
             raise mistake(f"the line ends with {len(labels)} of its brackets open")
-        return nodes
+        self._values.extend(itertools.chain.from_iterable(reversed(nodes)))
+        self.lines.append(number)
+        self.sizes.append(len(nodes))
 
 
 def _join(nodes: list[Node], children: list[int], label: int) -> None:
