@@ -50,18 +50,14 @@ def resolve_uri(given: str | None) -> str:
         if path.is_dir():
             raise ConfigError(f"tracking.uri: {path} is a folder. Name a file in it, such as mlflow.db.")
         return sqlite_uri(path)
-    if not _is_known_scheme(uri):
+    plugins = metadata.entry_points(group="mlflow.tracking_store").names
+    if re.split(r"[:+]", uri)[0] not in ("http", "https", "postgresql", "mysql", "mssql", "databricks", *plugins):
         source = "tracking.uri" if given else "MLFLOW_TRACKING_URI"
         raise ConfigError(
             f"{source}={without_login(uri)} is neither a database nor a server. "
             "Write sqlite:///path/to/mlflow.db or http://host:5000."
         )
     return uri
-
-
-def _is_known_scheme(uri: str) -> bool:
-    plugins = [plugin.name for plugin in metadata.entry_points(group="mlflow.tracking_store")]
-    return re.split(r"[:+]", uri)[0] in ("http", "https", "postgresql", "mysql", "mssql", "databricks", *plugins)
 
 
 def sqlite_uri(path: Path) -> str:

@@ -36,9 +36,7 @@ def save(
     """`output` is an example of a prediction, or None."""
     import_mlflow()
     import mlflow.pyfunc
-    from mlflow.models import ModelSignature
 
-    signature = ModelSignature(_input_schema(inputs), _output_schema(output, inputs)) if inputs else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*input example was not provided")  # We have tried one ourselves.
         mlflow.pyfunc.save_model(
@@ -46,7 +44,7 @@ def save(
             loader_module=loader,
             data_path=str(data),
             code_paths=[str(entry) for entry in code],
-            signature=signature,
+            signature=_signature(inputs, output) if inputs else None,
             pip_requirements=requirements,
         )
 
@@ -80,20 +78,16 @@ def bad_request(message: str) -> Exception:
     return MlflowException.invalid_parameter_value(message)  # type: ignore[no-any-return]
 
 
-def _input_schema(inputs: Fields) -> Any:
+def _signature(inputs: Fields, prediction: Any) -> Any:
+    from mlflow.models import ModelSignature, infer_signature
     from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
 
-    if isinstance(inputs, RequestArray):
-        return Schema([TensorSpec(np.dtype(inputs.dtype), inputs.shape)])
-    return Schema([ColSpec(AnyType() if kind == "any" else kind, name, required) for name, kind, required in inputs])
-
-
-def _output_schema(prediction: Any, inputs: Fields) -> Any:
-    from mlflow.models import infer_signature
-    from mlflow.types.schema import Schema, TensorSpec
-
-    if not isinstance(inputs, RequestArray) or prediction is None:
-        return None if prediction is None else infer_signature(None, prediction).outputs
-    is_fixed = -1 not in inputs.shape[1:]
-    shapes = {name: (-1, *(n if is_fixed else -1 for n in array.shape[1:])) for name, array in prediction.items()}
-    return Schema([TensorSpec(np.dtype(prediction[name].dtype.type), shape, name) for name, shape in shapes.items()])
+    if not isinstance(inputs, RequestArray):
+        columns = [ColSpec(AnyType() if kind == "any" else kind, name, required) for name, kind, required in inputs]
+        outputs = None if prediction is None else infer_signature(None, prediction).outputs
+        return ModelSignature(Schema([*columns]), outputs)
+    is_fixed, arrays = -1 not in inputs.shape[1:], prediction or {}
+    shapes = {name: (-1, *(n if is_fixed else -1 for n in array.shape[1:])) for name, array in arrays.items()}
+    specs = [TensorSpec(np.dtype(arrays[name].dtype.type), shape, name) for name, shape in shapes.items()]
+    request = Schema([TensorSpec(np.dtype(inputs.dtype), inputs.shape)])
+    return ModelSignature(request, Schema([*specs]) if specs else None)

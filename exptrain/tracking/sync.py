@@ -25,7 +25,7 @@ def upload_all(folder: Folder, uri: str) -> str:
     import_mlflow()
     from exptrain.tracking.upload_queue import UploadQueue
 
-    uploads = UploadQueue(uri, log_errors=False)
+    uploads = UploadQueue(uri)
     for each in (folder, *(folder.runs() if isinstance(folder, SweepFolder) else ())):
         uploads.watch(each, is_over=True)
     if error := uploads.upload():
@@ -44,7 +44,7 @@ def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> 
     """Ends the MLflow runs that are still marked as running although their folders say that they ended."""
     from exptrain.tracking.upload_queue import UploadQueue
 
-    uploads = UploadQueue(uri, log_errors=False)
+    uploads = UploadQueue(uri)
     for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
         with contextlib.suppress(KeyError, ConfigError, OSError):
             path = run.data.tags["exptrain.folder"]

@@ -6,6 +6,7 @@ import queue
 import shlex
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -99,7 +100,7 @@ class Tracker:
             # Making a store and the first query take seconds of a core, which is free until the workers start.
             with contextlib.suppress(Exception):
                 open_store(self._uri).search_runs(["0"], max_results=1)
-        uploads, sent_id = UploadQueue(self._uri), None
+        uploads, sent_id, logged = UploadQueue(self._uri), None, set[type]()
         # A thread takes the messages, so that a server that does not answer never holds up the sender.
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_forward, args=(runner, inbox), daemon=True).start()
@@ -111,7 +112,9 @@ class Tracker:
                     uploads.watch(*message)
                     message = inbox.get_nowait()
                 tries_left = _LAST_TRIES
-            error = uploads.upload()
+            if (error := uploads.upload()) and type(error) not in logged:
+                logged.add(type(error))
+                traceback.print_exception(error)
             if (run_id := uploads.run_ids.get(self._folder.path)) != sent_id:
                 runner.send(sent_id := run_id)
             if tries_left is not None:

@@ -1,7 +1,6 @@
 """The folders that are still to be uploaded to MLflow, each with its uploader."""
 
 import contextlib
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,11 @@ from exptrain.tracking.uploader import RunUploader, SweepUploader
 
 
 class UploadQueue:
-    def __init__(self, uri: str, *, log_errors: bool = True) -> None:
-        self._uri, self._log_errors = uri, log_errors
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
         self._client: MlflowClient | None = None
         self._watched: dict[Path, tuple[Folder, bool]] = {}
         self._uploaders: dict[Path, RunUploader | SweepUploader] = {}
-        self._logged: set[type] = set()
         self.run_ids: dict[Path, str] = {}
 
     def watch(self, folder: Folder, is_over: bool) -> None:
@@ -34,9 +32,6 @@ class UploadQueue:
                 self._upload(folder, is_over)
             except Exception as error:
                 self._watched[folder.path] = self._watched.pop(folder.path)
-                if self._log_errors and type(error) not in self._logged:
-                    self._logged.add(type(error))
-                    traceback.print_exc()
                 return error
             if is_over:
                 del self._watched[folder.path]

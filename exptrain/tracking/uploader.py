@@ -17,7 +17,7 @@ from exptrain.tracking.store import experiment_id
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _ARTIFACTS = ("best.pt", "last.pt", "config.yaml", "preprocessing.json", "curves.png")
-_METRICS_PER_BATCH, _PARAMS_PER_BATCH, _LONGEST_KEY, _LONGEST_VALUE = 1000, 100, 250, 6000
+_ROWS_AT_A_TIME, _LONGEST_KEY, _LONGEST_VALUE = 1000, 250, 6000
 
 
 class RunUploader:
@@ -44,16 +44,14 @@ class RunUploader:
         if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._uploaded:
             return
         if summary.get("pruned"):
-            self._log(tags={"pruned": "true"})
+            self._client.set_tag(self.run_id, "pruned", "true", synchronous=True)
         if summary["error"]:
-            self._log(tags={"error": summary["error"]})
+            self._client.set_tag(self.run_id, "error", _text(summary["error"]), synchronous=True)
         elif "error" in self._client.get_run(self.run_id).data.tags:
             self._client.delete_tag(self.run_id, "error")
-        if summary["status"] == "running":
-            self._client.update_run(self.run_id, "RUNNING")
-        else:
+        if summary["status"] != "running":
             self._upload_artifacts(summary)
-            _end_run(self._client, self.run_id, summary)
+        _set_status(self._client, self.run_id, summary)
         self._status, self._uploaded = summary["status"], summary | {"mlflow": None}
         self._save_progress()
 
@@ -71,26 +69,21 @@ class RunUploader:
             tags |= self._folder.read("environment.json")
         if "git.commit" in tags:
             tags["mlflow.source.git.commit"] = tags["git.commit"]
-        self._log(tags=tags, params={name: value for name, value in params.items() if name not in logged})
-
-    def _log(self, tags: dict[str, str], params: dict[str, str] | None = None) -> None:
-        for kind, entity, values in (("tags", RunTag, tags), ("params", Param, params or {})):
-            entities = (entity(_key(name), _text(value)) for name, value in values.items())
-            while batch := list(itertools.islice(entities, _PARAMS_PER_BATCH)):
-                self._client.log_batch(self.run_id, **{kind: batch}, synchronous=True)  # type: ignore[arg-type]
+        self._client.log_batch(self.run_id, tags=[RunTag(_key(k), _text(v)) for k, v in tags.items()], synchronous=True)
+        new = [Param(name, value) for name, value in params.items() if name not in logged]
+        self._client.log_batch(self.run_id, params=new, synchronous=True)
 
     def _upload_metrics(self, started: float) -> None:
         """A point's time comes from its row, and MLflow drops a point that it already has."""
         rows = self._folder.metrics(self._offset)
-        while some := list(itertools.islice(rows, _METRICS_PER_BATCH)):
+        while some := list(itertools.islice(rows, _ROWS_AT_A_TIME)):
             points = (
                 Metric(_key(name), value, round(1000 * (started + row["time"])), row["step"])
                 for row, _ in some
                 for name, value in row.items()
                 if name not in ("step", "epoch", "time") and value is not None
             )
-            while batch := list(itertools.islice(points, _METRICS_PER_BATCH)):
-                self._client.log_batch(self.run_id, metrics=batch, synchronous=True)
+            self._client.log_batch(self.run_id, metrics=list(points), synchronous=True)
             self._offset = some[-1][1]
             self._save_progress()
 
@@ -125,14 +118,12 @@ class SweepUploader:
         summary = self._folder.summary()
         if summary["status"] == self._status:
             return
-        if summary["status"] == "running":
-            self._client.update_run(self.run_id, "RUNNING")
-        else:
+        if summary["status"] != "running":
             for path in self._folder.path.glob("comparison.*"):
                 self._client.log_artifact(self.run_id, str(path))
             if summary["best"]:
                 self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
-            _end_run(self._client, self.run_id, summary)
+        _set_status(self._client, self.run_id, summary)
         self._status = summary["status"]
 
 
@@ -147,8 +138,11 @@ def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, 
     return str(client.create_run(experiment, round(1000 * summary["started"]), tags, name[:250]).info.run_id)
 
 
-def _end_run(client: MlflowClient, run_id: str, summary: Summary) -> None:
-    client.set_terminated(run_id, _STATUS[summary["status"]], round(1000 * (summary["started"] + summary["seconds"])))
+def _set_status(client: MlflowClient, run_id: str, summary: Summary) -> None:
+    if (status := _STATUS[summary["status"]]) == "RUNNING":
+        client.update_run(run_id, status)
+    else:
+        client.set_terminated(run_id, status, round(1000 * (summary["started"] + summary["seconds"])))
 
 
 def _key(name: str) -> str:
