@@ -34,43 +34,36 @@ _SLURM_POLL_SECONDS = 0.5
 _MOST_SIBLINGS = 8
 
 
-class _Delegated:
+def _run_delegated(works: dict[int, Callable[[], None]], number: int) -> None:
     """What another launcher calls for each run. Hydra's `basic` does so in this process, one run after the other."""
-
-    def __init__(self, works: dict[int, Callable[[], None]]) -> None:
-        self._works, self._is_stopped = works, False
-
-    def __call__(self, number: int) -> None:
-        try:
-            if not self._is_stopped:
-                self._works[number]()
-        except Interrupted as error:  # The run took a signal that was meant for the whole sweep.
-            self._is_stopped = True
-            signal.raise_signal(error.exit_status - 128)
-        except ExptrainError as error:
-            print(f"run {number}: {error}", file=sys.stderr)
+    try:
+        if number in works:
+            works[number]()
+    except Interrupted as error:  # The run took a signal that was meant for the whole sweep.
+        works.clear()
+        signal.raise_signal(error.exit_status - 128)
+    except ExptrainError as error:
+        print(f"run {number}: {error}", file=sys.stderr)
 
 
 class SweepScheduler:
     """The caller holds the folder's lock."""
 
-    def __init__(self, folder: SweepFolder, total: int, signals: Signals, tracker: Tracker) -> None:
+    def __init__(
+        self, folder: SweepFolder, total: int, study: Study | None, signals: Signals, tracker: Tracker
+    ) -> None:
         self._folder, self._total, self._signals, self._tracker = folder, total, signals, tracker
-        self._table, self._where = StatusTable(total), short_path(folder.path)
+        self._study, self._table, self._where = study, StatusTable(total), short_path(folder.path)
         self._runs: dict[int, RunFolder] = {}
         self._planned: dict[int, Config] = {}
         self._queued: dict[int, int | None] = {}  # With the cores that each run asks for.
         self._first_on_data: dict[str, RunFolder] = {}
         self._pruning: set[int] = set()
-        self._study: Study | None = None
         self._slurm_error: str | None = None
         self._jobs_left: list[str] = []
         self._began = time.monotonic() - folder.summary()["seconds"]
         self._update(status="running")
         tracker.watch(folder)
-
-    def search_with(self, study: Study, propose: Callable[[int], tuple[Plan, Config]]) -> None:
-        self._study, self._propose = study, propose
 
     def add(self, plan: Plan, config: Config) -> None:
         """Queues a run, unless it is already finished or pruned."""
@@ -107,7 +100,7 @@ class SweepScheduler:
         for number in self._queued:
             self._tracker.watch(self._runs[number])
         try:
-            launch(list(self._queued), _Delegated({number: self._work_for(number) for number in self._queued}))
+            launch(list(self._queued), functools.partial(_run_delegated, {n: self._work_for(n) for n in self._queued}))
         finally:
             for number in self._queued:
                 self._record_end(number, None)
@@ -149,11 +142,11 @@ class SweepScheduler:
 
     def finish(self, wait: float) -> None:
         """Reports, and raises unless every run is finished or pruned."""
-        table, screen = self._table, self._table.screen
-        failed = {number: line for number, line in table.lines.items() if line.state == "failed"}
-        is_complete = table.count("finished") + table.count("pruned") + len(failed) == self._total
+        screen, counts = self._table.screen, self._table.counts()
+        failed = {number: line for number, line in self._table.lines.items() if line.state == "failed"}
+        is_complete = counts["finished"] + counts["pruned"] + counts["failed"] == self._total
         comparison = Comparison(self._folder.runs())
-        if is_complete and table.count("finished"):
+        if is_complete and counts["finished"]:
             report(comparison, self._folder.path, screen)
         best = comparison.best and {
             "name": comparison.best.name,
@@ -185,7 +178,7 @@ class SweepScheduler:
         """Starts, in order, the queued runs that fit the free cores. Returns whether anything is running."""
         while launcher.free and not self._signals.stop.signal:
             if not self._queued and self._study and len(self._runs) < self._total:
-                plan, config = self._propose(len(self._runs))
+                plan, config = self._study.plan(len(self._runs))
                 self._folder.write_plan(plan)
                 self.add(plan, config)
                 continue

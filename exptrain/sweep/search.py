@@ -10,10 +10,13 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from exptrain import seeds
+from exptrain.config.compose import Composer
+from exptrain.config.resolved import Config
 from exptrain.config.settings import Settings
-from exptrain.config.sweeps import Axis, Search
+from exptrain.config.sweeps import Axis, Sweep
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
+from exptrain.sweep.plans import Plan, plan_run
 from exptrain.tasks.choose import TASKS
 
 # The sweep's own lock keeps other writers out. Optuna's would outlive a launcher that is killed.
@@ -30,13 +33,14 @@ def direction_of(settings: Settings) -> StudyDirection:
 
 
 class Study:
-    def __init__(self, folder: SweepFolder, axes: list[Axis], search: Search, settings: Settings) -> None:
+    def __init__(self, folder: SweepFolder, sweep: Sweep, composer: Composer, settings: Settings) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._axes, self._search, self._monitor = axes, search, settings.trainer.monitor
+        self._sweep, self._composer, self._monitor = sweep, composer, settings.trainer.monitor
         self._offsets: dict[int, int] = {}
         every = settings.trainer.validate_every_steps
         self._unit = "step" if every else "epoch"
-        warm_up = search.warmup_epochs * (every or 1)  # A run that validates by steps may never finish an epoch.
+        # A run that validates by steps may never finish an epoch.
+        warm_up = sweep.search.warmup_epochs * (every or 1)
         journal = folder.path / "study.log"
         if journal.exists():  # Drops a line that a crash cut short.
             with journal.open("r+b") as file:
@@ -45,21 +49,22 @@ class Study:
             storage=JournalStorage(JournalFileBackend(str(journal), _NO_LOCK)),
             study_name="search",
             direction=direction_of(settings),
-            pruner=optuna.pruners.MedianPruner(search.startup_trials, warm_up + 1),
+            pruner=optuna.pruners.MedianPruner(sweep.search.startup_trials, warm_up + 1),
             load_if_exists=True,
         )
 
     def is_open(self, number: int) -> bool:
         return number >= len(trials := self._trials()) or trials[number].state == TrialState.RUNNING
 
-    def values(self, number: int) -> dict[str, str]:
-        """The trial's values, as they would be typed. A resumed trial keeps the values that it had."""
-        seed = seeds.derive("search", self._search.seed, number)
-        self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=self._search.startup_trials)
+    def plan(self, number: int) -> tuple[Plan, Config]:
+        """Draws the trial's values. A resumed trial keeps the values that it had."""
+        seed = seeds.derive("search", self._sweep.search.seed, number)
+        self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=self._sweep.search.startup_trials)
         if number == len(self._trials()):
             self._study.ask()
         trial = self._trial(number)
-        return {axis.key: _as_typed(_suggest(trial, axis)) for axis in self._axes}
+        values = {axis.key: _suggest(trial, axis) for axis in self._sweep.axes}
+        return plan_run(self._composer, self._sweep.fixed, values, number)
 
     def should_prune(self, number: int, run: RunFolder) -> bool:
         """Reports the run's new validation results to Optuna, and asks whether to stop it."""
@@ -73,7 +78,7 @@ class Study:
             if self._unit == "step" or row["step"] % run.summary()["steps_per_epoch"] == 0:
                 trial.report(math.nan if row[self._monitor] is None else row[self._monitor], row[self._unit])
                 has_news = True
-        return bool(trial and has_news and self._search.prune and trial.should_prune())
+        return bool(trial and has_news and self._sweep.search.prune and trial.should_prune())
 
     def tell(self, number: int, summary: Summary) -> None:
         value = (summary["best"] or {}).get("value")
@@ -89,14 +94,10 @@ class Study:
         return optuna.Trial(self._study, self._trials()[number]._trial_id)
 
 
-def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
+def _suggest(trial: optuna.Trial, axis: Axis) -> str:
+    """As it would be typed. Four digits are finer than any search can tell apart, and keep the runs' names short."""
     if axis.values:
         return trial.suggest_categorical(axis.key, axis.values)
     if isinstance(axis.low, int) and isinstance(axis.high, int):
-        return trial.suggest_int(axis.key, axis.low, axis.high, log=axis.log)
-    return trial.suggest_float(axis.key, axis.low, axis.high, log=axis.log)
-
-
-def _as_typed(value: Any) -> str:
-    """Four digits are finer than any search can tell apart, and keep the runs' names short."""
-    return repr(float(f"{value:.4g}")) if isinstance(value, float) else str(value)
+        return str(trial.suggest_int(axis.key, axis.low, axis.high, log=axis.log))
+    return repr(float(f"{trial.suggest_float(axis.key, axis.low, axis.high, log=axis.log):.4g}"))

@@ -12,6 +12,7 @@ from typing import Any
 from exptrain.errors import ConfigError
 from exptrain.run.terminal import short_path
 from exptrain.storage.folder import FORMAT, SweepFolder
+from exptrain.sweep.slurm_job import SIGNAL_SLACK_SECONDS, SlurmJob, read_job_record
 from exptrain.system.failure import Failure
 from exptrain.system.slurm import QueueEntry, SlurmError, ask_slurm, job_variables_hidden, users_jobs
 
@@ -48,8 +49,6 @@ class SlurmJobs:
         """Submits a job for each run number in `siblings`, which lists the folders of runs on the same data."""
         import submitit
         from submitit.core.utils import FailedJobError, JobPaths
-
-        from exptrain.sweep.slurm_job import SlurmJob
 
         values, numbers = _parameters(launcher), list(siblings)
         where, retries, delay = launcher["submitit_folder"], launcher["max_num_timeout"], values["slurm_signal_delay_s"]
@@ -96,8 +95,6 @@ class SlurmJobs:
         return {n: job if job and job.script.startswith(self._entries[n]["scripts"]) else None for n, job in found}
 
     def _failure(self, number: int, job: QueueEntry | None) -> Failure | None:
-        from exptrain.sweep.slurm_job import read_job_record
-
         name, log = self.name(number), Path(self._entries[number]["log"])
         if error := read_job_record(self._folder, name)["error"]:
             return Failure(error)
@@ -108,8 +105,6 @@ class SlurmJobs:
 
 
 def _parameters(launcher: dict[str, Any]) -> dict[str, Any]:
-    from exptrain.sweep.slurm_job import SIGNAL_SLACK_SECONDS
-
     values = {name: value for name, value in launcher.items() if name not in _OWN_KEYS}
     if values["signal_delay_s"] + SIGNAL_SLACK_SECONDS >= (limit := 60 * values["timeout_min"]):
         values["signal_delay_s"] = limit // 4  # Or the warning would come before the first step, each time.

@@ -11,8 +11,6 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from submitit import JobEnvironment
-
 from exptrain.config.amend import amend
 from exptrain.errors import ExptrainError, Interrupted
 from exptrain.storage.folder import RunFolder, SweepFolder
@@ -44,6 +42,8 @@ class SlurmJob:
     warning_seconds: int
 
     def __call__(self) -> None:
+        from submitit import JobEnvironment
+
         self._pid, self._warned_at = os.getpid(), 0.0
         folder, job, is_first = SweepFolder(self.path), str(own_job()), JobEnvironment().global_rank == 0
         try:

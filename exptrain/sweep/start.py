@@ -217,10 +217,8 @@ def _schedule(
     from exptrain.sweep.scheduler import SweepScheduler
     from exptrain.sweep.search import Study
 
-    scheduler = SweepScheduler(folder, max(sweep.search.trials or 0, len(planned)), signals, tracker)
-    if sweep.search.trials:
-        study = Study(folder, sweep.axes, sweep.search, example.settings)
-        scheduler.search_with(study, lambda n: plans.plan_run(composer, sweep.fixed, study.values(n), n))
+    study = Study(folder, sweep, composer, example.settings) if sweep.search.trials else None
+    scheduler = SweepScheduler(folder, max(sweep.search.trials or 0, len(planned)), study, signals, tracker)
     for plan, config in planned:
         scheduler.add(plan, config)
     if sweep.launcher["_target_"] == OUR_LAUNCHER:

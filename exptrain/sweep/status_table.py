@@ -50,8 +50,9 @@ class StatusTable:
         self._live = Live(console=self.screen, transient=True, **options) if self.screen.is_terminal else None  # type: ignore[arg-type]
         self._drawn_at = 0.0
 
-    def count(self, state: str) -> int:
-        return sum(line.state == state for line in self.lines.values())
+    def counts(self) -> Counter[str]:
+        """The runs in each state. A search's trials that are yet to be drawn count as queued."""
+        return Counter(line.state for line in self.lines.values()) + Counter(queued=self._total - len(self.lines))
 
     def announce(self, number: int) -> None:
         if not self._live:
@@ -65,8 +66,7 @@ class StatusTable:
     def draw(self) -> None:
         if not self._live:
             return
-        counts = Counter(line.state for line in self.lines.values())
-        counts["queued"] += self._total - len(self.lines)
+        counts = self.counts()
         tally = ", ".join(f"{counts[state]} {state}" for state in _STYLES if counts[state])
         table = Table("#", "run", "state", "", box=None, caption=tally, caption_justify="left")
         # Where they do not all fit, the states that matter most come first.
