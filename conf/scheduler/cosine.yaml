@@ -1,4 +1,5 @@
 _target_: torch.optim.lr_scheduler.CosineAnnealingLR
 interval: step
-T_max: null  # null means the length of the whole run.
+warmup: null
+T_max: null  # null means the rest of the run, after the warm-up.
 eta_min: null

@@ -1,2 +1,3 @@
 _target_: null
 interval: epoch
+warmup: null

@@ -25,6 +25,14 @@ def _split_size(value: Any) -> Any:
     return value
 
 
+def _steps_or_fraction(value: Any) -> Any:
+    if type(value) is float and value > 1 and value.is_integer():  # As YAML reads 2e3.
+        return int(value)
+    if value is not None and not (type(value) is int and value >= 0) and not (type(value) is float and 0 <= value <= 1):
+        raise ValueError("should be a whole number of steps, or a fraction of the run between 0 and 1")
+    return value
+
+
 def _seconds(value: Any) -> Any:
     units, written = {"s": 1, "m": 60, "h": 3600, "d": 86400}, r"(\d+(?:\.\d+)?) ?([smhd]) ?"
     if isinstance(value, str) and not re.fullmatch(f"(?:{written})+", value):
@@ -135,6 +143,8 @@ class Strategy(SectionWithTarget):
 
 class Scheduler(SectionWithTarget):
     interval: Literal["step", "epoch", "validation"] = "epoch"
+    warmup: Annotated[int | float | None, BeforeValidator(_steps_or_fraction)] = None
+    """An int counts steps. A float is a fraction of the run."""
 
 
 class Phase(Section):

@@ -1,6 +1,5 @@
 """The learning rate as a function of the step and of past validations, so it needs no state to be saved."""
 
-import inspect
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from exptrain.config import targets
 from exptrain.config.settings import Scheduler, Trainer
 from exptrain.errors import ConfigError
 from exptrain.training.length import RunLength
+from exptrain.training.optim.schedulers import build_scheduler, is_kind_of, refuse_early_end
 
 SCHEDULED = ("lr", "momentum", "betas")
 Hyperparameters = list[dict[str, Any]]
@@ -27,47 +26,66 @@ class ScheduleFactory:
     """Whether the monitored metric is best at its `min` or its `max`."""
 
     @property
+    def warmup_steps(self) -> int:
+        warmup = self.settings.warmup or 0
+        return warmup if isinstance(warmup, int) else round(warmup * self._run.steps)
+
+    @property
+    def steps_per_interval(self) -> int:
+        steps = {"step": 1, "epoch": self.steps_per_epoch, "validation": self._run.steps_per_validation}
+        return steps[self.settings.interval]
+
+    @property
+    def warmup_intervals(self) -> int:
+        """The steps, epochs or validations that end within the warm-up. The scheduler is not stepped after those."""
+        return self.warmup_steps // self.steps_per_interval
+
+    @property
     def length(self) -> int:
         """How often the scheduler is stepped in the whole run."""
-        run = RunLength(self.trainer, self.steps_per_epoch)
-        return {"step": run.steps, "epoch": run.epochs, "validation": run.validations}[self.settings.interval]
+        return max(-(-self._run.steps // self.steps_per_interval) - self.warmup_intervals, 1)
+
+    @property
+    def _run(self) -> RunLength:
+        return RunLength(self.trainer, self.steps_per_epoch)
 
     def refuse_if_too_short(self) -> None:
-        """OneCycleLR raises when it is stepped past its end, which would be late to find out."""
-        if (total := self.settings.spec.get("total_steps")) is not None and total < self.length:
-            raise ConfigError(f"scheduler.total_steps={total}, but the run takes {self.length}.")
+        refuse_early_end(self.settings.spec, "scheduler", self.length)
+
+    def notes(self) -> list[str]:
+        """A warm-up that is too long is no error, since the run may be a trial, or be made longer later."""
+        if self.warmup_steps <= self._run.steps:
+            return []
+        return [f"The run's {self._run.steps:,} steps end within the {self.warmup_steps:,} of scheduler.warmup."]
 
     def build(self, optimizer: Optimizer) -> Any:
-        spec = {name: value for name, value in self.settings.spec.items() if value is not None}
-        if "_target_" not in spec:
+        spec = self.settings.spec
+        if spec.get("_target_") is None:
             return None
-        target, groups = targets.locate(spec["_target_"], "scheduler._target_"), optimizer.param_groups
-        if inspect.isclass(target) and issubclass(target, ReduceLROnPlateau) and self.settings.interval != "validation":
+        if is_kind_of(spec, "scheduler", ReduceLROnPlateau) and self.settings.interval != "validation":
             raise ConfigError("A plateau scheduler needs scheduler.interval=validation.")
-        offered: dict[str, Any] = {"T_max": self.length, "total_steps": None if "epochs" in spec else self.length}
-        if target is ReduceLROnPlateau:
-            offered["mode"] = self.mode
-        if not {"momentum", "betas"} & optimizer.defaults.keys():
-            offered["cycle_momentum"] = False
-        for name in ("max_lr", "base_lr") if len(groups) > 1 and groups[0]["lr"] else ():
-            if isinstance(spec.get(name), int | float):  # torch would give every group this one rate.
-                spec[name] = [spec[name] * group["lr"] / groups[0]["lr"] for group in groups]
-        for name in ("step_size", "T_max"):
-            if not isinstance(spec.get(name, 1), int | float) or spec.get(name, 1) < 1:
-                raise ConfigError(f"scheduler.{name}={spec[name]}: should be at least 1.")
         # A worker may have to advance the schedule before its own first step, which torch would warn about.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-        scheduler = targets.bind(spec, "scheduler", **offered)
-        with targets.blamed_on(f"scheduler ({spec['_target_']})"):
-            return scheduler(optimizer)
+        return build_scheduler(spec, "scheduler", optimizer, self.length, self.mode)
 
 
 class Schedule:
     def __init__(self, optimizer: Optimizer, group_names: list[str], factory: ScheduleFactory | None) -> None:
-        self._optimizer, self._group_names, self._ticks = optimizer, group_names, 0
+        self._optimizer, self._group_names = optimizer, group_names
+        self._full_rates = self._group_rates()
         self._scheduler: Any = factory.build(optimizer) if factory else None
-        self.is_active = self._scheduler is not None
-        self._steps_per_tick = factory and {"step": 1, "epoch": factory.steps_per_epoch}.get(factory.settings.interval)
+        self._steps_per_tick = factory and factory.settings.interval != "validation" and factory.steps_per_interval
+        self._warmup_steps = factory.warmup_steps if factory else 0
+        self._ticks = self._skipped = factory.warmup_intervals if factory else 0
+        self._step = self._validations = 0
+        self._rates_after_warmup = self._group_rates()
+        if self._is_warming_up:
+            self._warm_up()
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the rates are still the schedule's to set."""
+        return self._scheduler is not None or self._is_warming_up
 
     def rates(self) -> dict[str, float]:
         """As they are logged."""
@@ -76,16 +94,24 @@ class Schedule:
 
     def advance_to(self, step: int) -> None:
         """Sets the values for the step that follows `step` finished ones, however many workers took those."""
-        if self.is_active and self._steps_per_tick:
+        if self._is_warming_up and step > self._step:
+            self._step = step
+            self._warm_up()
+        if self._scheduler is not None and self._steps_per_tick:
             while self._ticks < step // self._steps_per_tick:
                 self._scheduler.step()
                 self._ticks += 1
 
     def observe(self, validated: float) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(validated)
-        elif self.is_active and not self._steps_per_tick:
-            self._scheduler.step()
+        self._validations += 1
+        if self._scheduler is None or self._steps_per_tick or self._validations <= self._skipped:
+            return
+        if self._is_warming_up:  # The last step of a short run is validated out of turn.
+            self._set_rates(self._rates_after_warmup)
+        self._scheduler.step(*([validated] if isinstance(self._scheduler, ReduceLROnPlateau) else []))
+        if self._is_warming_up:
+            self._rates_after_warmup = self._group_rates()
+            self._warm_up()
 
     def replay(self, steps: int, validated: list[float]) -> None:
         """Brings a new schedule to where it was after so many steps and these validations."""
@@ -97,9 +123,10 @@ class Schedule:
         """Advances through `steps` and returns each one's values, for clients that all go through the same steps."""
         recorded: list[Hyperparameters] = []
         for step in steps:
-            ticks = self._ticks
+            before = self._ticks, self._step
             self.advance_to(step)
-            recorded.append(recorded[-1] if recorded and ticks == self._ticks else self._current())
+            is_unchanged = recorded and before == (self._ticks, self._step)
+            recorded.append(recorded[-1] if is_unchanged else self._current())
         return recorded
 
     def apply(self, hyperparameters: Hyperparameters) -> None:
@@ -108,3 +135,19 @@ class Schedule:
 
     def _current(self) -> Hyperparameters:
         return [{key: group[key] for key in SCHEDULED if key in group} for group in self._optimizer.param_groups]
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return self._step < self._warmup_steps
+
+    def _warm_up(self) -> None:
+        """At its end the scheduler gets its own rates back, since most compute the next rate from the last."""
+        rising = [rate * ((self._step + 1) / self._warmup_steps) for rate in self._full_rates]
+        self._set_rates(rising if self._is_warming_up else self._rates_after_warmup)
+
+    def _group_rates(self) -> list[Any]:
+        return [group.get("lr") for group in self._optimizer.param_groups]
+
+    def _set_rates(self, rates: list[Any]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
