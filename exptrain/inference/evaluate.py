@@ -27,7 +27,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
         # If the run's own file has changed, splitting it again would put training samples into the test part.
         is_same_data = not any(key.startswith(("data.", "split.", "trainer.precision")) for key in run.overridden)
         if is_same_data and settings.trainer.check_data and (run.folder.path / "fingerprint.json").exists():
-            now = isolated(lambda: fingerprint(job.settings, job.data, job.readers, run.folder.path))
+            now = isolated(lambda: fingerprint(job.settings, job.whole_data, job.readers, run.folder.path))
             # A reader that need not fit anything may leave the training part empty.
             now = {what: mark for what, mark in now.items() if "train samples" not in what}
             refuse_other_data(run.folder.read("fingerprint.json")["marks"], now)
@@ -44,4 +44,6 @@ def _settings_for_testing(run: SavedRun) -> Settings:
     stale = [name for name in ("val_path", "test_path", "list") if f"data.{name}" not in run.overridden]
     data = {name: None if name in stale else value for name, value in run.settings.data.items()}
     settings = run.settings.model_copy(update={"data": data})
+    if "trainer.eval_samples" not in run.overridden:
+        settings = settings.changed("trainer", eval_samples=None)
     return settings if any(key.startswith("split.") for key in run.overridden) else settings.changed("split", test=1.0)

@@ -63,7 +63,7 @@ class Supervisor:
             self._notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = with_traits(job)
         self._fingerprint = (
-            isolated(lambda: fingerprint(job.settings, job.data, job.readers, folder.path))
+            isolated(lambda: fingerprint(job.settings, job.whole_data, job.readers, folder.path))
             if config.settings.trainer.check_data
             else {}
         )
@@ -83,7 +83,9 @@ class Supervisor:
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
         self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)
-        self._job.schedule_factory(self._ranks.strategy.steps_per_epoch).refuse_if_too_short()
+        schedules = self._job.schedule_factory(self._ranks.strategy.steps_per_epoch)
+        schedules.refuse_if_too_short()
+        self._notes += schedules.notes()
 
     def run(self, runner: Channel) -> None:
         self._hosts.gather("ready")  # A run that any host refuses must not begin.

@@ -69,6 +69,8 @@ class FedAvg(Averaging):
         self._clients = [client for client in clients if len(client.train)]
         if empty := len(clients) - len(self._clients):
             self.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
+        for client in self._clients:
+            job.sampler.check(client.train, f"client {client.name}")
         sizes = [len(client.train) for client in self._clients]
         if min(sizes) < job.traits.least_batch:
             raise ConfigError("A client has one sample, and the model's BatchNorm needs 2. Lower strategy.clients.")
@@ -117,7 +119,7 @@ class FedAvg(Averaging):
         count, loss, weight = job.count_batches(len(client.train)), worker.meter.loss, worker.meter.weight
         for epoch in epochs:
             generator = seeds.generator("order", job.settings.seed, epoch, number)
-            order = client.train.shuffled(generator) if job.settings.trainer.shuffle else client.train.rows
+            order = job.sampler.order(client.train, generator)
             requests = [job.batch_rows(order, index) for index in range(count)]
             for index, batch in enumerate(worker.training_batches(epoch, requests)):
                 if worker.stop.signal:

@@ -16,6 +16,7 @@ from exptrain.training.batching import Batching
 from exptrain.training.device import Device
 from exptrain.training.loaders import Loaders
 from exptrain.training.meter import Meter
+from exptrain.training.sampling import InOrder, Sampler
 from exptrain.world.base import World
 from exptrain.world.memory import shared_zeros
 
@@ -57,8 +58,9 @@ class Feed:
         batching: Batching,
         device: Device,
         world: World,
+        sampler: Sampler,
     ) -> None:
-        self._settings, self._train, self._readers = settings, train, readers
+        self._settings, self._train, self._readers, self._sampler = settings, train, readers, sampler
         self._batching, self._device, self._world = batching, device, world
         self._order = shared_zeros(len(train), dtype=torch.int64)
         self._loaders: Loaders | None = None
@@ -69,10 +71,10 @@ class Feed:
 
     def order(self, epoch: int) -> Tensor:
         """The training rows in this epoch's order. All ranks call it together."""
-        if not self._settings.trainer.shuffle:
+        if isinstance(self._sampler, InOrder):
             return self._train.rows
         if self._world.local_rank == 0:
-            self._order.copy_(self._train.shuffled(seeds.generator("order", self._settings.seed, epoch)))
+            self._order.copy_(self._sampler.order(self._train, seeds.generator("order", self._settings.seed, epoch)))
         self._world.barrier()
         return self._order
 

@@ -27,11 +27,13 @@ from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.own_metrics import OwnMetrics
 from exptrain.training.batching import Batching
 from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
+from exptrain.training.eval_samples import with_eval_samples
 from exptrain.training.feed import Feed
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import ScheduleFactory
 from exptrain.training.prepare.fine_tuning import freeze
+from exptrain.training.sampling import Sampler, build_sampler
 from exptrain.world.base import World
 
 
@@ -87,6 +89,9 @@ class Job:
     """What the user should know about how the data and the model were prepared."""
     device: Device = field(default_factory=Device)
     own_metrics: OwnMetrics = field(default_factory=lambda: OwnMetrics({}))
+    sampler: Sampler = field(default_factory=Sampler)
+    whole_data: Data = field(kw_only=True)
+    """`data` before `trainer.eval_samples` has cut it."""
 
     def take_device(self, local_rank: int) -> None:
         """After the fork and before the optimizer is built: moves to this rank's GPU, if the run uses GPUs."""
@@ -135,7 +140,7 @@ class Job:
         return self.batching.rows(order, index)
 
     def feed(self, world: World) -> Feed:
-        return Feed(self.settings, self.data.train, self.readers, self.batching, self.device, world)
+        return Feed(self.settings, self.data.train, self.readers, self.batching, self.device, world, self.sampler)
 
     def optimizer_factory(self) -> OptimizerFactory:
         spec, trainer = self.settings.optimizer, self.settings.trainer
@@ -158,7 +163,8 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
     dtype = dtype_of(settings)
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
-    data = _read_data(settings, splitter, given, fitted)
+    whole_data = _read_data(settings, splitter, given, fitted)
+    data = with_eval_samples(whole_data, settings.trainer.eval_samples)
     collate, own = settings.loader.collate, settings.loader.collate_fn
     collate_fn = targets.callable_of(own, "loader.collate_fn") if own else None
     readers = {
@@ -180,7 +186,23 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
             task.loss(model.eval(), batch if settings.loader.collate else batch[0], 2)
     notes = data.notes + splitter.notes + ([freeze(model, settings.trainer)] if settings.trainer.freeze else [])
     own_metrics = OwnMetrics(settings.task.metrics or {})
-    job = Job(settings, data, splitter.kind, model, sizes, task, readers, Traits(), notes, device, own_metrics)
+    sampler, of_sampler = (Sampler(), []) if fitted else build_sampler(settings, data, readers["train"])
+    notes += of_sampler
+    job = Job(
+        settings,
+        data,
+        splitter.kind,
+        model,
+        sizes,
+        task,
+        readers,
+        Traits(),
+        notes,
+        device,
+        own_metrics,
+        sampler,
+        whole_data=whole_data,
+    )
     if not job.trainable():
         raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")
     return job

@@ -41,16 +41,22 @@ class BatchReader:
         self.drawn_from: set[str] = set()
         """The random generators that the data set has used so far. Seeding all would cost more than loading."""
         self.cached: Callable[[Tensor, int], Any] | None = None
+        self._period = 0
+
+    def allow_repeats(self) -> None:
+        """From now on `row + n * len(dataset)` stands for a further draw of `row`, with random numbers of its own."""
+        self._period = len(self.dataset)
 
     def read(self, rows: Tensor, epoch: int) -> Any:
         """The collated batch, or the list of samples if `collate` is off."""
+        draws, rows = rows, rows % self._period if self._period else rows
         if self._in_one_go:
             return cast(self.dataset.batch(rows), self.dtype)
         if self._is_seeded:
-            return cast(self.dataset.batch(rows, [self._seed(epoch, r, "torch") for r in rows.tolist()]), self.dtype)
+            return cast(self.dataset.batch(rows, [self._seed(epoch, r, "torch") for r in draws.tolist()]), self.dtype)
         if self.cached:
             return self.cached(rows, epoch)
-        return self.batch_of(self.samples(rows.tolist(), epoch), rows, epoch)
+        return self.batch_of(self.samples(draws.tolist(), epoch), rows, epoch)
 
     def batch_of(self, samples: list[Any], rows: Tensor, epoch: int) -> Any:
         if self._collate_fn:
@@ -81,13 +87,14 @@ class BatchReader:
     def _seed(self, epoch: int, row: int, generator: str) -> int:
         return seeds.derive("sample", self.seed, self.name, epoch, row, generator)
 
-    def _fetch(self, rows: list[int], epoch: int) -> list[Any]:
+    def _fetch(self, draws: list[int], epoch: int) -> list[Any]:
+        rows = [draw % self._period for draw in draws] if self._period else draws
         if not self.drawn_from and reads_several(self.dataset):
             return self.dataset.__getitems__(rows)  # type: ignore[no-any-return]
         samples = []
-        for row in rows:
+        for row, draw in zip(rows, draws, strict=True):
             for name in self.drawn_from:
-                self._generators[name].seed(self._seed(epoch, row, name))
+                self._generators[name].seed(self._seed(epoch, draw, name))
             try:
                 samples.append(samples_of(self.dataset, [row])[0])
             except Exception as error:
