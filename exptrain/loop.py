@@ -1,69 +1,110 @@
 """The training loop. Every rank of every strategy runs it."""
 
+import contextlib
 import itertools
+import time
+from pathlib import Path
 
 from exptrain.strategies.base import Strategy
+from exptrain.tasks.base import Position
 from exptrain.training.checkpoint import Checkpointer, Saved, Stateful
+from exptrain.training.hooks import Hooks
 from exptrain.training.metrics_log import MetricsLog
 from exptrain.training.progress import Progress
 from exptrain.training.state.attributes import ModelAttributes
+from exptrain.training.weight_average import WeightAverage
 from exptrain.training.worker import Worker
 
-_STOP, _SAVE = 1, 2
+_STOP, _SAVE, _OUT_OF_TIME = 1, 2, 4
 
 
-def train(worker: Worker, strategy: Strategy, constants: Saved, saved: Saved | None) -> bool:
-    """Trains, from the checkpoint `saved` if there is one, and tests the best model. False if a signal stopped it.
+class Loop:
+    def __init__(self, worker: Worker, strategy: Strategy, folder: Path, constants: Saved, saved: Saved | None) -> None:
+        """Goes on from the checkpoint `saved`, if any. `constants`, such as the config, go into each new one."""
+        job, trainer, optimizations = worker.job, worker.job.settings.trainer, strategy.optimizations()
+        self.worker, self.strategy = worker, strategy
+        self.progress = progress = Progress(trainer, job.traits.mode, strategy.steps_per_epoch)
+        self.schedules = [optimization.schedule for optimization in optimizations.values()]
+        if saved:
+            progress.load(saved)
+            for schedule in self.schedules:
+                schedule.replay(progress.step, progress.monitored)
+        self.log = MetricsLog(worker, progress, lambda: strategy.rates() | strategy.metrics())
+        optimizers = {name: optimization.optimizer for name, optimization in optimizations.items()}
+        self.hooks = Hooks(worker, progress, optimizers, strategy.on_rank_0, folder)
+        self.average = None if trainer.ema is None else WeightAverage(job.model, trainer.ema)
 
-    `constants`, such as the config, go into each checkpoint as they are.
-    """
-    model, world, schedule = worker.job.model, worker.world, strategy.optimization.schedule
-    progress = Progress(worker.job.settings.trainer, worker.job.traits.mode, strategy.steps_per_epoch)
-    if saved:
-        progress.step, progress.validations = saved["step"], list(saved["validations"])
-        schedule.replay(progress.step, progress.monitored)
-    log = MetricsLog(worker, progress, lambda: schedule.rates() | strategy.metrics())
-    parts: dict[str, Stateful] = {
-        "attributes": ModelAttributes(model.train(), worker.note),
-        "strategy": strategy,
-        "meters": log,
-    }
-    checkpoints = Checkpointer(worker, progress, parts, constants)
-    if saved:
-        checkpoints.restore(saved)
-    strategy.before_training()
+        is_merged = strategy.equals_one_process or worker.world.size == 1
+        attributes = ModelAttributes(job.model.train(), worker.note, is_merged=is_merged)
+        parts: dict[str, Stateful] = {"attributes": attributes, "strategy": strategy, "meters": self.log}
+        parts |= {"hooks": self.hooks} | ({"ema": self.average} if self.average else {})
+        self.checkpoints = Checkpointer(worker, progress, parts, constants)
+        if saved:
+            self.checkpoints.restore(saved)
+        strategy.before_training()
 
-    # The first pass trains nothing: a run that was stopped during a validation still owes it.
-    rounds = itertools.chain([progress.step], log.timed(strategy.rounds(progress.step)))
-    for step in rounds:
-        progress.step = step
-        log.losses_if_due()
+    def train(self, deadline: float) -> bool:
+        """Trains, validates, and tests the best model. Returns False if a signal stopped it first."""
+        worker, progress, log, hooks, checkpoints = self.worker, self.progress, self.log, self.hooks, self.checkpoints
 
-        validated = False
-        if progress.validation_is_due:
-            strategy.settle()
-            if (metrics := strategy.run_evaluation("val")) is not None:
-                validated = True
-                progress.add_validation(metrics)
-                log.metrics(metrics, "val/")
-                if metrics:
-                    schedule.observe(progress.monitored[-1])
-                if progress.since_best == 0:
-                    checkpoints.keep_as_best()
+        # The first pass trains nothing: a run that was stopped during a validation still owes it.
+        for step in itertools.chain([progress.step], log.timed(self.strategy.rounds(progress.step))):
+            has_trained, progress.step = step > progress.step, step
+            if has_trained and hooks.has("after_step"):
+                hooks.call("after_step", log.losses_of_last_step())
+            if has_trained and self.average:
+                self.average.update()
+            log.losses_if_due()
+            validated = progress.validation_is_due and self.validate()
 
-        # Signals and clocks reach the ranks at different moments, so the ranks vote.
-        votes = world.any(_STOP * bool(worker.stop.signal) | _SAVE * checkpoints.is_due(validated=validated))
-        if votes or progress.is_over:
-            checkpoints.save()
-        if votes or progress.is_over or validated:
+            # Signals and clocks reach the ranks at different moments, so the ranks vote.
+            votes = _STOP * bool(worker.stop.signal) | _SAVE * checkpoints.is_due(validated=validated)
+            votes = worker.world.any(votes | _OUT_OF_TIME * (has_trained and time.monotonic() > deadline))
+            if votes & _OUT_OF_TIME and not progress.is_over and not votes & _STOP:
+                progress.stopped_by = "max_time"
+            if votes or progress.is_over:
+                checkpoints.save()
+            if votes or progress.is_over or validated:
+                log.summary()
+            if votes & _STOP:
+                return False
+            if progress.ends_epoch and not progress.is_over:
+                hooks.call("before_epoch", log.latest)
+                if progress.is_over:
+                    checkpoints.save()
+            if progress.is_over:
+                break
+
+        # This validation comes after the last checkpoint, so a run that resumes knows nothing of it.
+        if progress.stopped_by:
+            log.losses_if_due(now=True)
+            if not (progress.is_validated or self.validate()):
+                return False
             log.summary()
-        if votes & _STOP:
-            return False
-        if progress.is_over:
-            break
+        return self.test()
 
-    strategy.load_weights(world.broadcast(checkpoints.best))
-    world.barrier()
-    if (test := strategy.run_evaluation("test")) is not None:
-        log.result(test)
-    return test is not None
+    def validate(self) -> bool:
+        """Returns False if a signal cut it short."""
+        progress, strategy = self.progress, self.strategy
+        strategy.settle()
+        with self.average.in_place_of_weights(strategy.changing_weights) if self.average else contextlib.nullcontext():
+            if (metrics := self._evaluate("val")) is None:
+                return False
+            progress.add_validation(metrics)
+            self.log.metrics(metrics, "val/")
+            for schedule in self.schedules if metrics else ():
+                schedule.observe(progress.monitored_in(metrics))
+            self.checkpoints.keep_validated_weights()
+            self.hooks.call("after_validation", self.log.latest)
+        return True
+
+    def test(self) -> bool:
+        self.strategy.load_weights(self.worker.world.broadcast(self.checkpoints.best))
+        self.worker.world.barrier()
+        if (metrics := self._evaluate("test")) is not None:
+            self.log.result(metrics)
+        return metrics is not None
+
+    def _evaluate(self, part: str) -> dict[str, float] | None:
+        self.worker.job.task.position = Position(self.progress.step, max(self.progress.epoch, 1))
+        return self.strategy.run_evaluation(part)

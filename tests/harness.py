@@ -18,6 +18,7 @@ import torch
 import exptrain
 from exptrain import cli
 from exptrain.data.mnist import DEBIAN_FASHION_MNIST
+from exptrain.loop import Loop
 from exptrain.system.process import redirect_output
 
 ROOT = Path(__file__).parents[1]
@@ -92,6 +93,29 @@ def train(*overrides, **objects):
     """Without curves.png, which takes longer than most of these runs. `Command` draws it."""
     with mock.patch("exptrain.run.runner.draw_curves"):
         return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
+
+
+def killed_and_resumed(*overrides, at_step=9):
+    """A run whose first worker is killed once, a step after a checkpoint in the middle of an epoch."""
+    real = Loop.train
+
+    def train_until_killed(loop, *arguments):
+        log = loop.log.losses_if_due
+
+        def log_or_die(**options):
+            if loop.progress.step == at_step and loop.worker.leads:
+                os.kill(os.getpid(), signal.SIGKILL)
+            log(**options)
+
+        loop.log.losses_if_due = log_or_die
+        return real(loop, *arguments)
+
+    folder = f"killed-{time.monotonic_ns()}"
+    with mock.patch.object(Loop, "train", train_until_killed), pytest.raises(exptrain.TrainingError, match="SIGKILL"):
+        train(*overrides, f"trainer.checkpoint_every_steps={at_step - 1}", f"hydra.run.dir={folder}")
+    assert Run(folder).summary["steps"] == at_step - 1
+    with mock.patch("exptrain.run.runner.draw_curves"):
+        return Run(exptrain.resume(folder, quiet=True)["dir"])
 
 
 def refusal(*overrides, **objects):

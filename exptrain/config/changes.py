@@ -20,7 +20,7 @@ _MAY_CHANGE_ON_RESUME = (
     *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
     *("loader.workers", "loader.depth", "data.cache", "tracking.uri", "tracking.enabled", "tracking.wait"),
     *("trainer.compile", "trainer.device", "trainer.accumulate", "trainer.checkpoint_every_", "trainer.log_every_"),
-    "trainer.speedups",
+    *("trainer.speedups", "trainer.max_time"),
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
 )
 
@@ -32,13 +32,13 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
         was, now = old.get(key), new.get(key)
         if was == now or key.startswith(_MAY_CHANGE_ON_RESUME) or _was_not_stored(was) or _is_moved_data(key, was, now):
             continue
-        if key != "trainer.epochs":
+        if key != _length_key(old) or now is None:
             raise ConfigError(
                 f"{key} cannot change from {was} to {now} when resuming: the result would match neither setting. "
                 "Start a new run instead."
             )
         if int(now) < int(was):  # type: ignore[arg-type]
-            raise ConfigError(f"trainer.epochs can only grow when resuming, and this run has {was}.")
+            raise ConfigError(f"{key} can only grow when resuming, and this run has {was}.")
 
 
 def common_to_hosts(config: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,11 @@ def refuse_missing_logins(settings: Settings) -> None:
 
 def has_more_to_do(before: dict[str, Any], after: dict[str, Any]) -> bool:
     """Whether the new config lets a finished run train on."""
-    return any(before["trainer"][key] != after["trainer"][key] for key in ("epochs", "patience"))
+    return any(before["trainer"].get(key) != after["trainer"].get(key) for key in ("epochs", "max_steps", "patience"))
+
+
+def _length_key(values: dict[str, Any]) -> str:
+    return "trainer.max_steps" if values["trainer.max_steps"] else "trainer.epochs"
 
 
 def _was_not_stored(value: Any) -> bool:

@@ -18,7 +18,7 @@ from yaml import YAMLError
 from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
 from exptrain.config.hydra_internals import config_loader
 from exptrain.config.overrides import Override
-from exptrain.config.packaged import check_arguments, drop_foreign_defaults
+from exptrain.config.packaged import check_arguments, drop_foreign_defaults, is_set_by_options
 from exptrain.config.resolved import Config, resolve
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
@@ -41,6 +41,7 @@ class Composer:
             raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
         setup_globals()
         JobRuntime().set("name", "exptrain")
+        self._config_dir = config_dir
         self.loader = config_loader(PACKAGED, users_folders(config_dir))
 
     def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
@@ -78,6 +79,11 @@ class Composer:
         typed = {override.key for override in overrides}
         for group in ("optimizer", "scheduler", "model", "strategy"):
             drop_foreign_defaults(raw, group, choices[group], typed)
+        trainer = raw.get("trainer", {})
+        if raw.get("task", {}).get("phases") and not trainer.get("best") and trainer.get("monitor") == "val/loss":
+            # The sum of a GAN's losses says nothing of its quality.
+            is_named = "trainer.monitor" in typed or is_set_by_options("trainer.monitor", choices, self._config_dir)
+            trainer["best"] = "monitor" if is_named else "last"
         for group in given:
             choices[group] = "python"
             for key in sorted(typed - _ALSO_FOR_GIVEN_DATA):

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from exptrain.config.groups import PACKAGED, PRIMARY, packaged_options
+from exptrain.config.groups import PACKAGED, PRIMARY, packaged_options, users_folders
 from exptrain.config.resolved import flatten
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError, suggest
@@ -40,6 +41,14 @@ def implied_by(choices: dict[str, str]) -> dict[str, Any]:
     """The values, by dotted key, that these options give when nothing else is set."""
     names = [PRIMARY, *(f"{group}/{option}" for group, option in choices.items())]
     return {key: value for name in names for key, value in flatten(_file(name))}
+
+
+def is_set_by_options(key: str, choices: dict[str, Any], config_dir: str | Path | None) -> bool:
+    """Whether one of the user's files that these options name sets a key, if only to its default."""
+    files = (
+        folder / group / f"{option}.yaml" for folder in users_folders(config_dir) for group, option in choices.items()
+    )
+    return any(key in dict(flatten(OmegaConf.to_container(OmegaConf.load(file)))) for file in files if file.is_file())  # type: ignore[arg-type]
 
 
 def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, typed: Collection[str]) -> None:

@@ -19,6 +19,10 @@ from exptrain.errors import ConfigError, ExptrainError, suggest
 from exptrain.system.failure import ChildFailed, describe
 
 FROM_DATA = "from_data"
+FROM_PYTHON = "from_python"
+"""Stands in a config for a function that was passed to `exptrain.train`."""
+
+_passed: dict[str, Any] = {}
 
 
 def build(spec: Spec, key: str, **offered: Any) -> Any:
@@ -56,6 +60,8 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
 
 def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
     """For a function, binds the config's arguments to it. For a class, builds an instance with them."""
+    if value == FROM_PYTHON:
+        return callables_of([value], key)[0]
     if isinstance(value, str) and not inspect.isclass(found := locate(value, key)):
         return found
     spec = {"_target_": value} if isinstance(value, str) else value
@@ -66,6 +72,31 @@ def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
 def strategy_declares(settings: Settings, name: str, default: bool = False) -> bool:
     """Reads an attribute of the strategy's class, such as `crosses_hosts`. This imports torch."""
     return getattr(bind({"_target_": settings.strategy.spec.get("_target_")}, "strategy").func, name, default)
+
+
+def callables_of(values: list[str | Spec], key: str) -> list[Callable[..., Any]]:
+    if values != [FROM_PYTHON]:
+        found = [callable_of(value, key) for value in values]
+    elif key in _passed:
+        passed = _passed[key] if isinstance(_passed[key], list | tuple) else [_passed[key]]
+        found = [one() if inspect.isclass(one) else one for one in passed]
+    else:
+        raise ConfigError(f"This run got {key} from Python, so no command can call it again.")
+    for one in (one for one in found if not callable(one)):
+        raise ConfigError(f"{key} needs a function, or a class with __call__, but got a {type(one).__name__}.")
+    return found
+
+
+def functions_in(given: dict[str, Any]) -> dict[str, Any]:
+    """Of the objects that were passed to `exptrain.train`, the functions, by the key that each stands for."""
+    named = {"task.step": given.get("step"), "loader.collate_fn": given.get("collate_fn")}
+    named |= {f"hooks.{key}": hooks for key, hooks in given.get("hooks", {}).items()}
+    return {key: function for key, function in named.items() if function is not None}
+
+
+def take_from_python(given: dict[str, Any]) -> None:
+    _passed.clear()
+    _passed.update(functions_in(given))
 
 
 def check(spec: Any, key: str) -> None:

@@ -8,6 +8,7 @@ from exptrain.errors import ConfigError
 from exptrain.inference.saved_run import SavedRun
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import isolated
+from exptrain.tasks.base import Position
 from exptrain.training.evaluation import evaluate
 from exptrain.training.job import build_job
 from exptrain.training.prepare.fingerprint import fingerprint, refuse_other_data
@@ -31,7 +32,8 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
             # A reader that need not fit anything may leave the training part empty.
             now = {what: mark for what, mark in now.items() if "train samples" not in what}
             refuse_other_data(run.folder.read("fingerprint.json")["marks"], now)
-        world = World()
+        world, summary = World(), run.folder.summary()
+        job.task.position = Position(summary["steps"], max(-(-summary["steps"] // summary["steps_per_epoch"]), 1))
         with targets.blamed_on("Evaluating"):
             metrics = evaluate(Worker.of(job, world, job.feed(world), StopFlag(), print), "test")
     return metrics or {}, [*job.notes, *run.notes_on_source(model), f"Evaluated on {len(job.data.test):,} samples."]

@@ -90,6 +90,8 @@ def what_depends_on_layout(job: Job, chosen: WorkerLayout) -> str | None:
     reasons += ["a loss that couples samples"] * (
         job.traits.coupling is Coupling.IN_THE_LOSS and not settings.task.whole_batch
     )
+    is_mixing = job.traits.coupling is Coupling.IN_THE_MODEL and not settings.strategy.spec.get("exact")
+    reasons += ["a model that mixes samples"] * is_mixing
     if not reasons:
         return None
     words = f"strategy=ddp_cpu strategy.workers={chosen.workers} strategy.threads={chosen.threads}"

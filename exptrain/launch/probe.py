@@ -32,7 +32,11 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     strategy = type(settings.strategy)(
         workers=settings.strategy.workers, threads=settings.strategy.threads, **_SYNCHRONOUS, **options
     )
-    endless = settings.changed("trainer", epochs=1 << 30)
+    endless = settings.changed("trainer", epochs=1 << 30, max_steps=None)
+    phases = {
+        name: phase.model_copy(update={"scheduler": None}) for name, phase in (settings.task.phases or {}).items()
+    }
+    endless = endless.changed("task", phases=phases or None)
     job = job.with_settings(endless.model_copy(update={"strategy": strategy, "scheduler": type(settings.scheduler)()}))
     # Batches that loaders had ready before the clock started must not decide the figure.
     least_steps = _LEAST_STEPS + 2 * settings.loader.workers
@@ -40,6 +44,7 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     def work(worker: Worker, channel: Channel) -> None:
         seconds: list[float] = []
         counted = loaded = 0.0
+        job.model.train()
         ranks.strategy.before_training()
         began = time.perf_counter()
         for step in ranks.strategy.rounds(0):
@@ -51,6 +56,7 @@ def timed(job: Job, stop: StopFlag) -> Timing:
                 counted += now - began
             began = now
             is_enough = len(seconds) >= least_steps and counted > _SECONDS
+            job.model.zero_grad()  # Before a hook they are kept.
             if worker.world.any(is_enough or bool(stop.signal and seconds)):
                 break
         kept = sorted(seconds)[: max(round(_KEPT * len(seconds)), 1)]

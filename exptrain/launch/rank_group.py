@@ -36,6 +36,7 @@ class RankGroup:
         self.strategy: Strategy = targets.build(job.settings.strategy.spec | fixed, "strategy", job=job)
         if not isinstance(self.strategy, Strategy):
             raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
+        self.strategy.refuse_unsupported()
         self.placement = place(self.strategy, hosts)
         refuse_if_too_large(self.strategy, self.placement.ranks)
         self.world, notes = make_world(self.strategy, self.placement, folder.path, hosts)
@@ -74,6 +75,7 @@ class RankGroup:
             worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
         elif self.placement.first_rank + rank == 0:
             worker = dataclasses.replace(worker, send=with_log_sizes(channel.send))
+        worker.gradients.steps_per_epoch = self.strategy.steps_per_epoch
         self.strategy.join(worker)
         work(worker, channel)
 

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import json
+import math
 import resource
 import time
 from typing import Any
 
 import torch
 
-from exptrain import loop
 from exptrain.cluster.hosts import Hosts
 from exptrain.config import targets
 from exptrain.config.changes import refuse_changes
@@ -18,6 +18,7 @@ from exptrain.data.loading import cache
 from exptrain.errors import ConfigError
 from exptrain.launch import auto
 from exptrain.launch.rank_group import RankGroup
+from exptrain.loop import Loop
 from exptrain.storage.events import Ended, Prepared
 from exptrain.storage.folder import RunFolder
 from exptrain.system.flags import StopFlag
@@ -49,6 +50,7 @@ class Supervisor:
     ) -> None:
         """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
         self._config, self._folder, self._stop, self._hosts = config, folder, stop, hosts or Hosts()
+        self._deadline = time.monotonic() + (config.settings.trainer.max_time or math.inf)
         _allow_most_files()
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
@@ -83,9 +85,10 @@ class Supervisor:
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
         self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)
-        schedules = self._job.schedule_factory(self._ranks.strategy.steps_per_epoch)
-        schedules.refuse_if_too_short()
-        self._notes += schedules.notes()
+        for phase in map(self._job.of_phase, self._job.phase_names):
+            schedules = phase.schedule_factory(self._ranks.strategy.steps_per_epoch)
+            schedules.refuse_if_too_short()
+            self._notes += schedules.notes()
 
     def run(self, runner: Channel) -> None:
         self._hosts.gather("ready")  # A run that any host refuses must not begin.
@@ -97,7 +100,8 @@ class Supervisor:
         if self._backend:
             self._job.model.compile(backend=self._backend)
         constants = {"config": self._config.stored, "chosen": self._chosen}
-        finished = loop.train(worker, self._ranks.strategy, constants, self._saved)
+        loop = Loop(worker, self._ranks.strategy, self._folder.path, constants, self._saved)
+        finished = loop.train(self._deadline)
         if worker.world.local_rank == 0:
             channel.send(Ended(finished))
 

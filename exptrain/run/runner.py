@@ -20,7 +20,19 @@ from exptrain.run.prompt import Prompt
 from exptrain.run.record import Recorder
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal, short_path
-from exptrain.storage.events import Checkpoint, Ended, File, LogGrew, Metrics, Note, Prepared, Printed, Standing, Tick
+from exptrain.storage.events import (
+    Checkpoint,
+    Ended,
+    File,
+    KeptWeights,
+    LogGrew,
+    Metrics,
+    Note,
+    Prepared,
+    Printed,
+    Standing,
+    Tick,
+)
 from exptrain.storage.folder import RunFolder, Summary
 from exptrain.system import debugger
 from exptrain.system.failure import Failure
@@ -170,6 +182,8 @@ class Runner:
                     self._recorder.update(**event.values)
                 case File():
                     self._folder.write_file(event.name, event.content)
+                case KeptWeights():
+                    self._folder.keep_weights(event.names)
                 case Printed():
                     with (self._folder.logs / Path(event.log).name).open("ab") as log:
                         log.write(event.text)

@@ -10,7 +10,8 @@ from exptrain.cluster.launcher_environment import LauncherEnvironment
 from exptrain.cluster.restarts import Bookmark
 from exptrain.config import changes
 from exptrain.config.amend import amend
-from exptrain.config.resolved import Config
+from exptrain.config.resolved import Config, flatten
+from exptrain.config.targets import FROM_PYTHON, functions_in
 from exptrain.errors import ConfigError, TrainingError
 from exptrain.run.multi_host import config_errors_shared, launcher_environment_for, run_on_hosts
 from exptrain.run.record import write_first_files
@@ -106,6 +107,12 @@ def _refuse_other_objects(config: Config, given: dict[str, Any]) -> None:
             raise ConfigError(f"This run got its {group} from Python. Pass it again: exptrain.resume(DIR, {group}=…).")
         if config.settings.choices[group] != "python" and group in given:
             raise ConfigError(f"This run builds its {group} from its config, so resume takes no {group}=.")
+    wanted, passed = {key for key, value in flatten(config.stored) if value == FROM_PYTHON}, functions_in(given).keys()
+    for key in sorted(wanted - passed):
+        argument = "hooks" if key.startswith("hooks.") else key.rpartition(".")[2]
+        raise ConfigError(f"This run got {key} from Python. Pass it again: exptrain.resume(DIR, {argument}=…).")
+    for key in sorted(passed - wanted):
+        raise ConfigError(f"This run did not get {key} from Python, so resume does not take it.")
 
 
 def _resume(
@@ -115,6 +122,9 @@ def _resume(
         before = folder.config()
         changes.refuse_changes(before, config.stored)
         runner = Runner(config, folder, uri, given, signals, quiet=quiet, hosts=hosts)
-        if folder.summary()["status"] == "finished" and not changes.has_more_to_do(before, config.stored):
+        has_more_to_do = folder.summary().get("stopped_by") == "max_time" or changes.has_more_to_do(
+            before, config.stored
+        )
+        if folder.summary()["status"] == "finished" and not has_more_to_do:
             return runner.report_finished()
         return runner.run()

@@ -66,6 +66,13 @@ class File:
 
 
 @dataclass(frozen=True)
+class KeptWeights:
+    """The files under weights/ that stay."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
 class Printed:
     """New output of a rank on another host, to be appended to its log."""
 

@@ -165,6 +165,11 @@ class RunFolder(Folder):
         """Newest first."""
         return sorted((self.path / "checkpoints").glob("step-*.pt"), reverse=True)
 
+    def keep_weights(self, names: list[str]) -> None:
+        for path in self.path.glob("weights/step-*.pt"):
+            if path.name not in names:
+                path.unlink()
+
     def write_checkpoint(self, step: int, content: bytes) -> None:
         with self.metrics_file.open("a") as file:
             os.fsync(file.fileno())  # After a crash, the metrics must reach as far as the checkpoint.

@@ -8,6 +8,7 @@ from torch import Tensor
 from exptrain.world.base import World
 from exptrain.world.flat import flat_zeros_like
 
+_MOST_SETS = 2
 _UNUSED, _DENSE, _SPARSE = 0, 1, 1 << 12  # Summed over the ranks, these still tell which kinds there were.
 
 
@@ -34,7 +35,10 @@ class AllReduce:
     def _sum_dense(self, indices: list[int]) -> None:
         weights = [self._weights[index] for index in indices]
         if tuple(indices) not in self._flats:
-            self._flats = {tuple(indices): flat_zeros_like(weights)}
+            # Each phase has a set of its own, but a model that picks layers at random has no end of sets.
+            self._flats = dict(list(self._flats.items())[-_MOST_SETS + 1 :]) | {
+                tuple(indices): flat_zeros_like(weights)
+            }
         buffers, views = self._flats[tuple(indices)]
         for tensor, view in zip(weights, views, strict=True):
             tensor.grad = view.zero_() if tensor.grad is None else view.copy_(tensor.grad.to_dense())

@@ -1,15 +1,29 @@
 """What the loop asks of a strategy."""
 
-from collections.abc import Iterator
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from exptrain.errors import ConfigError
 from exptrain.training.evaluation import evaluate
 from exptrain.training.job import Job
+from exptrain.training.length import RunLength
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.step import Step
 from exptrain.training.weights import Weights
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
+
+
+class Feature(enum.Enum):
+    """What needs all ranks to take each step together. The value says it to the user."""
+
+    PHASES = "task.phases"
+    CLOSURE = "an optimizer that needs a closure"
+    HOOKS = "hooks.before_epoch or hooks.after_step"
+    EMA = "trainer.ema"
+    STEP_COUNTS = "trainer.max_steps or trainer.validate_every_steps"
 
 
 class Strategy:
@@ -27,6 +41,8 @@ class Strategy:
     """Whether `join` calls `job.take_device`, so that `trainer.device=cuda` works."""
     equals_one_process = False
     """Whether it is meant to give the result of a plain loop, which `exptrain check` then compares it with."""
+    features: frozenset[Feature] = frozenset()
+    why_unsupported = "its workers do not take each step together, on one model"
     threads: int | None = None
     """Each rank's threads, where the strategy fixes them."""
     one_process = False
@@ -41,6 +57,21 @@ class Strategy:
         self.steps_per_epoch = job.count_batches(len(job.data.train))
         self.notes: list[str] = []
         """What the user is told before training."""
+
+    def refuse_unsupported(self) -> None:
+        job, trainer = self.job, self.job.settings.trainer
+        wanted = {
+            Feature.PHASES: job.settings.task.phases,
+            Feature.CLOSURE: job.traits.closures,
+            Feature.HOOKS: job.hooks.get("before_epoch") or job.hooks.get("after_step"),
+            Feature.EMA: trainer.ema is not None,
+            Feature.STEP_COUNTS: trainer.max_steps or trainer.validate_every_steps,
+        }
+        for feature in (feature for feature, is_wanted in wanted.items() if is_wanted and feature not in self.features):
+            raise ConfigError(
+                f"strategy={job.settings.choices['strategy']} cannot train with {feature.value}: "
+                f"{self.why_unsupported}. Use strategy=ddp_cpu, auto, single or prefetch."
+            )
 
     def wanted_here(self, cores: int) -> int:
         """How many ranks this host offers when the user named no number."""
@@ -69,6 +100,26 @@ class Strategy:
         All ranks yield the same steps, with the same weights, and nobody writes weights until all go on.
         """
         raise NotImplementedError
+
+    def optimizations(self) -> dict[str, Optimization]:
+        """By phase. Without `task.phases` there is one, which is called ""."""
+        return {"": self.optimization}
+
+    def rates(self) -> dict[str, float]:
+        """The learning rates as they are logged. `lr` is that of the first phase."""
+        rates = {name: optimization.schedule.rates() for name, optimization in self.optimizations().items()}
+        of_phases = {f"lr/{name}{key[2:]}": rate for name, some in rates.items() if name for key, rate in some.items()}
+        return next(iter(rates.values())) | of_phases
+
+    def on_rank_0(self, work: Callable[[], None]) -> None:
+        """Calls a hook. A strategy with `Feature.HOOKS` then gives the other ranks what it changed."""
+        if self.worker.leads:
+            work()
+        self.worker.world.barrier()
+
+    def changing_weights(self) -> contextlib.AbstractContextManager[None]:
+        """In it, every rank writes the same values to the weights."""
+        return contextlib.nullcontext()
 
     def before_training(self) -> None:
         """The checkpoint is loaded, and the model is in training mode."""
@@ -104,5 +155,5 @@ class Strategy:
     def epochs_from(self, step: int) -> Iterator[tuple[int, int]]:
         """Each remaining epoch, and how many of its steps are done."""
         first, done = divmod(step, self.steps_per_epoch)
-        for epoch in range(first, self.job.settings.trainer.epochs):
+        for epoch in range(first, RunLength(self.job.settings.trainer, self.steps_per_epoch).epochs):
             yield epoch, done if epoch == first else 0

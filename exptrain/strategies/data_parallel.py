@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from exptrain.errors import ConfigError, TrainingError
 from exptrain.strategies import statistics
+from exptrain.strategies.base import Feature
 from exptrain.strategies.rank_step import RankStep
 from exptrain.strategies.synchronous import Synchronous
 from exptrain.training.job import Job
@@ -26,6 +27,8 @@ _NEVER = datetime.timedelta(days=20)
 class DataParallel(Synchronous):
     """One rank a GPU, over NCCL. With `trainer.device=cpu` the same runs over gloo."""
 
+    features = frozenset({Feature.EMA, Feature.STEP_COUNTS})
+    why_unsupported = "torch's DistributedDataParallel merges one backward pass a step, of fixed weights"
     can_use_gpu = True
     needs_process_group = True
 
@@ -41,7 +44,7 @@ class DataParallel(Synchronous):
         return self.job.device.gpus or cores
 
     def share(self, world: World) -> None:
-        if world.size > 1 and self.job.settings.task.whole_batch and self.job.settings.task.step:
+        if world.size > 1 and self.job.settings.task.whole_batch and self.job.settings.task.has_own_step:
             raise ConfigError("strategy=ddp_gpu cannot give task.step the whole batch. Use strategy=single.")
         self.notes += self.what_differs(world.size)
         gpus = self.job.device.gpus
@@ -66,7 +69,7 @@ class DataParallel(Synchronous):
         elif job.settings.loader.collate and job.settings.trainer.accumulate == 1:
             worker.gradients.before_backward = merge.through_ddp
         self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch)
-        self.take_step = RankStep(worker, self.optimization)
+        self.take_step = RankStep(worker, {"": self.optimization})
         self.take_step.merge, self._group = merge, group
         if world.size > 1:
             self.take_step.seeds_update, self.optimization.on_unfreezing = True, _refuse_unfreezing

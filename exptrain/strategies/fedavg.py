@@ -126,7 +126,13 @@ class FedAvg(Averaging):
                     return False
                 # Whatever its size, a client goes through the epoch's whole stretch of the schedule.
                 step = epoch * self.steps_per_epoch + index * self.steps_per_epoch // count
-                self.local_step(batch, optimization, rates[step - epochs.start * self.steps_per_epoch], step, number)
+                self.local_step(
+                    batch._replace(place=index),
+                    optimization,
+                    rates[step - epochs.start * self.steps_per_epoch],
+                    step,
+                    number,
+                )
         if worker.meter.weight > weight:
             self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
         if len(client.val) and self._is_validated(epochs):

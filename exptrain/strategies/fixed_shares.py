@@ -1,12 +1,14 @@
 """`strategy.shares`: each batch is cut into the same shares, and summed in the same order, on any number of ranks."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from exptrain.errors import ConfigError, TrainingError
 from exptrain.strategies.rank_step import RankStep
+from exptrain.strategies.side_effects import SideEffects
 from exptrain.system.process import isolated
 from exptrain.training import sync_batch_norm
 from exptrain.training.evaluation import evaluate
@@ -16,7 +18,7 @@ from exptrain.training.optim.optimization import Optimization
 from exptrain.training.prepare.trial import first_batch
 from exptrain.training.state.tensors import assign
 from exptrain.training.state.watch import StateWatch
-from exptrain.training.weights import Weights
+from exptrain.training.step import Phase
 from exptrain.training.worker import Worker
 from exptrain.world.base import World, share
 from exptrain.world.flat import FlatLayout
@@ -66,6 +68,8 @@ class FixedShares:
     """What the ranks share. Tensors that the model changes start each share from one value, and are averaged."""
 
     def __init__(self, job: Job, shares: int, world: World) -> None:
+        if job.traits.closures:
+            raise ConfigError("strategy.shares does not work with an optimizer that needs a closure. Leave it out.")
         if job.traits.sparse_gradients or job.settings.task.whole_batch:
             what = "sparse gradients" if job.traits.sparse_gradients else "task.whole_batch"
             raise ConfigError(f"strategy.shares does not work with {what}. Leave it out.")
@@ -83,15 +87,15 @@ class FixedShares:
             for name in changed[:_MOST_NOTES]
         ]
         self.parameters = [*job.trainable().values(), *job.frozen().values()]
-        if len({tensor.dtype for tensor in job.trainable().values()}) > 1:
+        if len({tensor.dtype for tensor in self.parameters if tensor.is_floating_point()}) > 1:
             raise ConfigError("strategy.shares needs all weights to be of one type. Leave it out.")
         self.gradients = OrderedSum(self.parameters, self.parameters[0].dtype, shares, world)
         self.changes = OrderedSum(list(self.changing.values()), torch.float64, shares, world) if self.changing else None
 
 
 class FixedSharesStep(RankStep):
-    def __init__(self, worker: Worker, optimization: Optimization, shares: FixedShares) -> None:
-        super().__init__(worker, optimization)
+    def __init__(self, worker: Worker, optimizations: Mapping[str, Optimization], shares: FixedShares) -> None:
+        super().__init__(worker, optimizations)
         self._shares, self.seeds_update = shares, True
         self.numbers = range(worker.world.rank, shares.count, worker.world.size)
         """The shares that this rank takes."""
@@ -104,9 +108,21 @@ class FixedSharesStep(RankStep):
     def start(self) -> None:
         self._watch.accept()
 
-    def load_weights(self, weights: Weights) -> None:
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
         with self._watch.tensors.open(self._watch.tensors.traps):
-            super().load_weights(weights)
+            yield
+
+    def on_rank_0(self, work: Callable[[], None]) -> None:
+        world = self.worker.world
+        self._watch.mark()
+        super().on_rank_0(work)
+        self._watch.scratch.mark()
+        if reason := SideEffects(self._watch, world, self.worker.note).copy_from_rank_0():
+            raise TrainingError(f"after a hook, {reason}. Leave out strategy.shares")
+        for tensor in self._shares.changing.values():
+            tensor.data.copy_(torch.from_numpy(world.broadcast(tensor.detach().numpy())))
+        self._watch.accept()
 
     def evaluate(self, part: str) -> dict[str, float] | None:
         metrics = evaluate(self.worker, part, on_each_rank=self._shares.evaluation_changes_model)
@@ -114,13 +130,13 @@ class FixedSharesStep(RankStep):
             self._watch.accept()
         return metrics
 
-    def merged_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+    def merged_gradients(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
         shares, tensors = self._shares, list(self._shares.changing.values())
         starts = [tensor.detach().clone() for tensor in tensors]
         census = torch.zeros(shares.count, 1 + len(shares.parameters), dtype=torch.float64)
         for number, batch in zip(self.numbers, batches, strict=True):
             self._watch.mark()
-            weight = self.gradients.backward(batch, whole=whole, step=step, stream=number)
+            weight = self.own_gradients(phase, [batch], whole, step, number)
             self._refuse_other_changes(step)
             census[number] = torch.tensor([weight, *self._put_gradients(number)], dtype=torch.float64)
             for place, tensor, start in zip(
@@ -140,9 +156,9 @@ class FixedSharesStep(RankStep):
             tensor.data.copy_(_finite(start) + change)
         return sum(census[:, 0].tolist())  # type: ignore[no-any-return]
 
-    def update(self, factor: float, step: int) -> None:
+    def update(self, phase: Phase, factor: float, step: int) -> None:
         with self._watch.tensors.open(self._watch.tensors.traps):
-            super().update(factor, step)
+            super().update(phase, factor, step)
 
     def _put_gradients(self, number: int) -> list[bool]:
         parameters = self._shares.parameters

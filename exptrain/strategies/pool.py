@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from exptrain.errors import ConfigError
-from exptrain.strategies.base import Strategy
+from exptrain.strategies.base import Feature, Strategy
 from exptrain.strategies.lock_free import LockFree
 from exptrain.strategies.synchronous import Synchronous
 from exptrain.training.feed import Batch
@@ -53,6 +53,8 @@ class Claims:
 
 
 class SyncPool(Synchronous):
+    features = frozenset(Feature) - {Feature.PHASES, Feature.CLOSURE}
+    why_unsupported = "its workers take each sample once, as they become free"
     crosses_hosts = False
 
     def share(self, world: World) -> None:

@@ -1,28 +1,69 @@
 """One rank's step under the synchronous strategies, and the other things that depend on how it is taken."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from exptrain.training.evaluation import evaluate
 from exptrain.training.feed import Batch
+from exptrain.training.optim.closures import Closure
 from exptrain.training.optim.optimization import Optimization
-from exptrain.training.step import Step
+from exptrain.training.step import Phase, Step
 from exptrain.training.weights import Weights
 from exptrain.training.worker import Worker
+
+
+class _LeftToRank0(Exception):
+    """Takes a rank that idles from now on out of its optimizer's step."""
 
 
 class RankStep(Step):
     """As it stands, it is that of `single`. shared_step.py and fixed_shares.py have those for several ranks."""
 
-    optimization: Optimization
     read_whole_batch: Callable[[], Batch]
     """The strategy sets it before each step."""
     is_alone = False
     """Whether rank 0 takes whole batches, and the other ranks idle."""
 
-    def __init__(self, worker: Worker, optimization: Optimization) -> None:
-        super().__init__(worker.gradients, optimization)
-        self.worker = worker
+    def __init__(self, worker: Worker, optimizations: Mapping[str, Optimization]) -> None:
+        """There is an optimization for each of `task.phases`, or else one under the name ""."""
+        self.worker, self.optimizations = worker, dict(optimizations)
+        self.optimization = next(iter(optimizations.values()))
+        super().__init__(worker.gradients, self.optimization)
+        self._closures = worker.job.traits.closures
+        if worker.job.settings.task.phases:
+            self.phases = [self._phase(name, phase.every) for name, phase in worker.job.settings.task.phases.items()]
+        if worker.job.hooks.get("after_step"):  # It sees the last gradients, as in a plain loop.
+            self.phases[-1].optimization.clears_gradients = False
+
+    def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
+        self._samples_before = self.worker.meter.samples
+        super().__call__(batches, whole=whole, step=step, stream=stream)
+
+    def take(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> None:
+        self.worker.meter.samples = self._samples_before  # They count once, however many phases see them.
+        if self.is_alone and not self.worker.leads:
+            return
+        if phase.gradients.phase not in self._closures:
+            super().take(phase, batches, whole, step, stream)
+            return
+        calls = 0
+
+        def closure() -> Tensor:
+            nonlocal calls
+            calls += 1
+            return self._loss_and_gradients(phase, batches, whole, step, stream, is_first=calls == 1)
+
+        with contextlib.suppress(_LeftToRank0):
+            if self._closures[phase.gradients.phase] is Closure.AFTER_GRADIENTS:
+                closure()
+            self.before_update(phase, step)
+            phase.optimization.step_with(closure)
 
     def start(self) -> None:
         """The model is as training will find it."""
@@ -30,11 +71,59 @@ class RankStep(Step):
     def evaluate(self, part: str) -> dict[str, float] | None:
         return evaluate(self.worker, part)
 
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        yield
+
     def load_weights(self, weights: Weights) -> None:
-        self.worker.job.model.load_state_dict(weights)
+        with self.changing_weights():
+            if self.worker.leads or not self.is_alone:
+                self.worker.job.model.load_state_dict(weights)
+
+    def on_rank_0(self, work: Callable[[], None]) -> None:
+        """Also gives the other ranks what `work` changed in the optimizers. Subclasses add the model."""
+        world, optimizations = self.worker.world, self.optimizations.values()
+        is_copied = world.size > 1 and not self.is_alone
+        before = [optimization.signature() for optimization in optimizations if is_copied]
+        if self.worker.leads:
+            work()
+        else:
+            self.worker.job.model.zero_grad()
+        for optimization, signature in zip(optimizations, before, strict=False):
+            if world.any(optimization.signature() != signature):
+                state = world.broadcast(optimization.state() if self.worker.leads else {})
+                if not self.worker.leads:
+                    optimization.load(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimization.state()}
+        return {f"optimizer{name and '/'}{name}": one.state() for name, one in self.optimizations.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimization.load(state["optimizer"])
+        for name, optimization in self.optimizations.items():
+            optimization.load(state[f"optimizer{name and '/'}{name}"])
+
+    def _phase(self, name: str, every: int) -> Phase:
+        job = self.worker.job.of_phase(name)
+        own = {*job.trainable().values(), *job.frozen().values()}
+        gradients = dataclasses.replace(self.worker.gradients, task=job.task, phase=name)
+        return Phase(gradients, self.optimizations[name], every, [t for t in job.model.parameters() if t not in own])
+
+    def _loss_and_gradients(
+        self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int, *, is_first: bool
+    ) -> Tensor:
+        """One call of a closure, of which only the first is logged. Every rank gets the whole batch's loss."""
+        meter, gradients = self.worker.meter, phase.gradients
+        earlier = copy.copy(meter)
+        meter.clear_losses()
+        self.worker.job.model.zero_grad()
+        with torch.enable_grad():
+            weight = self.merged_gradients(phase, batches, whole, step, stream)
+        sums = torch.tensor(meter.loss_of(gradients.phase), dtype=torch.float64)
+        meter.add_losses(earlier) if is_first else meter.forget_samples_since(earlier)
+        if self.is_alone and not self.worker.leads:
+            raise _LeftToRank0
+        if not self.is_alone:
+            self.worker.world.sum(sums)
+        phase.optimization.scale_and_clip(gradients.correction(weight, whole))
+        loss = sums[0] if gradients.task.sums or not sums[1] else sums[0] / sums[1]
+        return loss.to(next(iter(phase.optimization.tensors.values())).real.dtype)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +16,13 @@ from exptrain.strategies.statistics import StatisticsAverage
 from exptrain.training import sync_batch_norm
 from exptrain.training.evaluation import evaluate
 from exptrain.training.feed import Batch
-from exptrain.training.optim.optimization import Optimization, OptimizerState
+from exptrain.training.optim.optimization import Optimization
 from exptrain.training.speedups.sliced import SlicedUpdate
 from exptrain.training.speedups.write_trap import WriteTrap
 from exptrain.training.state.watch import StateWatch
+from exptrain.training.step import Phase
 from exptrain.training.sync_batch_norm import SyncBatchNorm
 from exptrain.training.torch_internals import has_gradient_hooks
-from exptrain.training.weights import Weights
 from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.training.worker import Worker
 
@@ -40,14 +40,14 @@ class SharedStep(RankStep):
     def __init__(
         self,
         worker: Worker,
-        optimization: Optimization,
+        optimizations: Mapping[str, Optimization],
         watch: StateWatch,
         sliced: SlicedUpdate | None,
         *,
         exact: bool,
         synchronises_batch_norm: bool,
     ) -> None:
-        super().__init__(worker, optimization)
+        super().__init__(worker, optimizations)
         model, world = worker.job.model, worker.world
         self._world, self._watch, self._sliced, self._exact = world, watch, sliced, exact
         self._side_effects = SideEffects(watch, world, worker.note)
@@ -60,22 +60,22 @@ class SharedStep(RankStep):
         self._statistics = StatisticsAverage(model, sync_batch_norm.statistics(model), worker.note)
         if isinstance(worker.gradients, WholeBatchGradients):
             wait = self._norms.wait_for_others if self._norms else lambda: None
-            self.gradients = dataclasses.replace(worker.gradients, world=world, before_gathering=wait)
+            self.phases[0].gradients = dataclasses.replace(worker.gradients, world=world, before_gathering=wait)
         self._own_traps: list[WriteTrap] = []
-        self._frozen = list(optimization.frozen.values())
+        self._frozen = list(worker.job.frozen().values())
         if not sliced:
             self._keep_whole_model()
 
-    def merged_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+    def merged_gradients(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
         if self.is_alone:
-            return self._whole_batch_on_rank_0(list(batches), whole, step)
+            return self._whole_batch_on_rank_0(phase, list(batches), whole, step)
         meter, norms, world = self.worker.meter, self._norms, self._world
-        self.optimization.schedule.advance_to(step)  # It may give the optimizer a hook, which needs whole weights.
+        phase.optimization.schedule.advance_to(step)  # It may give the optimizer a hook, which needs whole weights.
         self._watch.mark()
         before, busy = copy.copy(meter), self.worker.job.batching.parts(whole, world.size)
         with norms.synchronised(is_idle=world.rank >= busy) if norms else contextlib.nullcontext():
             try:
-                weight, failure = self.own_gradients(batches, whole, step, stream), None
+                weight, failure = self.own_gradients(phase, batches, whole, step, stream), None
             except Exception:
                 if not self._exact or not self._watch.has_changed():
                     raise
@@ -95,7 +95,7 @@ class SharedStep(RankStep):
             if self.worker.leads:  # The others keep their changes, and are sent only those that turn out otherwise.
                 self._watch.rewind()
                 self._statistics.rewind()
-            weight, share = self._whole_batch_on_rank_0([], whole, step), float(self.worker.leads)
+            weight, share = self._whole_batch_on_rank_0(phase, [], whole, step), float(self.worker.leads)
 
         verdict = self._settle(repeat, share, failure)
         self._merge_statistics(share, are_alike=busy == world.size and not verdict.repeated)
@@ -105,13 +105,13 @@ class SharedStep(RankStep):
         self._accept_changes()
         return self._merge(weight) or 0.0
 
-    def update(self, factor: float, step: int) -> None:
+    def update(self, phase: Phase, factor: float, step: int) -> None:
         if self._sliced:
             self.optimization.schedule.advance_to(step)
             self._sliced.step(factor)
         elif self.worker.leads or not self.is_alone:
             with self._watch.tensors.open(self._own_traps):
-                super().update(factor, step)
+                super().update(phase, factor, step)
 
     def start(self) -> None:
         self._accept_changes()
@@ -135,11 +135,23 @@ class SharedStep(RankStep):
         self._accept_changes()
         return metrics
 
-    def load_weights(self, weights: Weights) -> None:
-        if self.worker.leads or not self.is_alone:
-            with self._watch.tensors.open(self._watch.tensors.traps):
-                super().load_weights(weights)
+    @contextlib.contextmanager
+    def changing_weights(self) -> Iterator[None]:
         self._world.barrier()
+        with self._watch.tensors.open(self._watch.tensors.traps):
+            yield
+        self._accept_changes()
+
+    def on_rank_0(self, work: Callable[[], None]) -> None:
+        if self.is_alone:
+            super().on_rank_0(work)
+            return
+        self._watch.mark()
+        super().on_rank_0(work)
+        self._watch.scratch.mark()  # A hook may look at what the last batch left.
+        self._statistics.average(self._world, float(self.worker.leads))
+        if reason := self._side_effects.copy_from_rank_0():
+            self.go_alone(reason)
         self._accept_changes()
 
     def go_alone(self, reason: str | None) -> None:
@@ -152,23 +164,23 @@ class SharedStep(RankStep):
 
     def state_dict(self) -> dict[str, Any]:
         paths = {"alone": self.is_alone, "evaluates_alone": self._evaluates_alone, "left_slices": self._left_slices}
-        optimizer = self._sliced.state() if self._sliced else self.optimization.state()
-        return {"optimizer": optimizer, "paths": paths, "side_effects": self._side_effects.state_dict()}
+        optimizers = {"optimizer": self._sliced.state()} if self._sliced else super().state_dict()
+        return optimizers | {"paths": paths, "side_effects": self._side_effects.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizer: OptimizerState = state["optimizer"]
+        names = state.get("optimizer", {}).get("names", ())
         paths = state.get("paths", {})
         if paths.get("alone"):
             self.go_alone(None)
-        elif not self.is_alone and (
-            paths.get("left_slices") or self.optimization.frozen.keys() & optimizer.get("names", ())
-        ):
+        elif not self.is_alone and (paths.get("left_slices") or self.optimization.frozen.keys() & names):
             self._keep_whole_model()
         self._evaluates_alone = paths.get("evaluates_alone", False)
         if "side_effects" in state:
             self._side_effects.load_state_dict(state["side_effects"])
-        if self.worker.leads or not self.is_alone:
-            (self._sliced or self.optimization).load(optimizer)
+        if self._sliced:
+            self._sliced.load(state["optimizer"])
+        elif self.worker.leads or not self.is_alone:
+            super().load_state_dict(state)
 
     def _merge(self, weight: float, *, unless: bool = False) -> float | None:
         return (self._sliced or self._all_reduce).merge(weight, veto=unless)
@@ -195,11 +207,13 @@ class SharedStep(RankStep):
         self._side_effects.average(self.worker.job.model, float(self.worker.leads) if obstacle else share)
         return Verdict(repeated=bool(obstacle))
 
-    def _whole_batch_on_rank_0(self, at_hand: list[Batch], whole: int, step: int) -> float:
+    def _whole_batch_on_rank_0(self, phase: Phase, at_hand: list[Batch], whole: int, step: int) -> float:
         if not self.worker.leads:
             return 0.0
         batch = at_hand[0] if len(at_hand) == 1 and at_hand[0].rows.numel() == whole else self.read_whole_batch()
-        return self.worker.gradients.backward(batch, whole=whole, step=step)
+        is_gathering = isinstance(phase.gradients, WholeBatchGradients)
+        alone = dataclasses.replace(phase, gradients=self.worker.gradients) if is_gathering else phase
+        return self.own_gradients(alone, [batch], whole, step, 0)
 
     def _merge_statistics(self, share: float, *, are_alike: bool) -> None:
         """BatchNorm's. Where it is synchronised, they are alike on all ranks that had samples."""
@@ -221,7 +235,11 @@ class SharedStep(RankStep):
         self._leave_slices(takes_state=True)
         self._frozen = [tensor for tensor in self._frozen if not tensor.requires_grad]
         frozen, tensors = set(self._frozen), self._watch.tensors
-        self._own_traps = tensors.trap(tensors.names_of(t for t in self._parameters.values() if t not in frozen))
+        names = tensors.names_of(tensor for tensor in self._parameters.values() if tensor not in frozen)
+        tensors.release(names)
+        # With a closure the optimizer writes between the passes, where a trap could not tell it from the model.
+        self._own_traps = [] if self._closures else tensors.trap(names)
+        tensors.accept()
         self.seeds_update = True
 
     def _leave_slices(self, *, takes_state: bool) -> None:

@@ -1,21 +1,23 @@
 """`ddp_cpu` and `single`: the ranks share out each batch, sum their gradients and step once."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from exptrain.config.settings import Processes
 from exptrain.errors import ConfigError
-from exptrain.strategies.base import Strategy
+from exptrain.strategies.base import Feature, Strategy
 from exptrain.strategies.fixed_shares import FixedShares, FixedSharesStep
 from exptrain.strategies.rank_step import RankStep
 from exptrain.strategies.shared_step import SharedStep, hook_in_the_way
 from exptrain.training import sync_batch_norm as batch_norm
 from exptrain.training.feed import Batch
 from exptrain.training.job import Coupling, Job
+from exptrain.training.optim.optimization import Optimization
 from exptrain.training.speedups import sliced
 from exptrain.training.state.watch import StateWatch
 from exptrain.training.weights import Weights
@@ -27,6 +29,7 @@ _SAMPLES_THAT_KEEP_A_RANK_BUSY = 4
 
 class Synchronous(Strategy):
     equals_one_process = True
+    features = frozenset(Feature)
     take_step: RankStep
 
     def __init__(
@@ -63,6 +66,7 @@ class Synchronous(Strategy):
         if ranks > 1 and job.settings.strategy.transport != "gloo" and self._can_slice(ranks):
             return (2 * ranks + 1) * job.weight_bytes + job.traits.optimizer_bytes + job.batch_bytes
         of_ranks = ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes)
+        of_ranks += 2 * ranks * job.weight_bytes * (job.settings.trainer.ema is not None)
         return of_ranks + (self._shares or 0) * job.weight_bytes + job.batch_bytes
 
     def share(self, world: World) -> None:
@@ -84,16 +88,18 @@ class Synchronous(Strategy):
         job, world = self.job, worker.world
         job.take_device(world.local_rank)
         slices = sliced.SlicedUpdate(self._slices, world) if self._slices else None
-        self.worker, self.optimization = worker, job.optimization(self.steps_per_epoch, slices and slices.segments)
+        tensors = slices.segments if slices else None
+        phases = {name: job.of_phase(name).optimization(self.steps_per_epoch, tensors) for name in job.phase_names}
+        self.worker, self.optimization = worker, next(iter(phases.values()))
         if slices:
             slices.optimization = self.optimization
         if self._fixed_shares:
-            self.take_step = FixedSharesStep(worker, self.optimization, self._fixed_shares)
+            self.take_step = FixedSharesStep(worker, phases, self._fixed_shares)
         elif world.size == 1:
-            self.take_step = RankStep(worker, self.optimization)
+            self.take_step = RankStep(worker, phases)
         else:
             options = {"exact": self._exact, "synchronises_batch_norm": self._synchronises}
-            self.take_step = SharedStep(worker, self.optimization, self._watch, slices, **options)
+            self.take_step = SharedStep(worker, phases, self._watch, slices, **options)
             if reason := self._why_alone():
                 self.take_step.go_alone(reason)
 
@@ -117,6 +123,15 @@ class Synchronous(Strategy):
         batches = self.worker.training_batches(epoch, rows)
         return (list(itertools.islice(batches, len(numbers))) for _ in indices)
 
+    def optimizations(self) -> dict[str, Optimization]:
+        return self.take_step.optimizations
+
+    def on_rank_0(self, work: Callable[[], None]) -> None:
+        self.take_step.on_rank_0(work)
+
+    def changing_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.take_step.changing_weights()
+
     def before_training(self) -> None:
         self.take_step.start()
 
@@ -139,7 +154,12 @@ class Synchronous(Strategy):
             return []
         notes, is_alone = [], ranks > 1 and not self._shares and settings.trainer.accumulate == 1 and self._why_alone()
         if self._has_batch_norm and not self._synchronises and not is_alone:
-            notes.append("BatchNorm normalises by a part of each batch, since strategy.sync_batch_norm is off.")
+            notes.append(
+                "BatchNorm normalises by a part of each batch, unlike a plain loop: strategy.sync_batch_norm is off. "
+                "It is on only under ddp_cpu and auto, without strategy.shares or trainer.accumulate."
+            )
+        if self._shares and (hook := hook_in_the_way(dict(self.job.model.named_parameters()))):
+            notes.append(f"With strategy.shares hooks are called on each share, though {hook}.")
         if coupling is Coupling.IN_THE_MODEL and not is_alone:
             notes.append("The model mixes the samples of a batch, and sees only a part of each, unlike a plain loop.")
         if coupling is Coupling.IN_THE_LOSS and not settings.task.whole_batch:
@@ -147,13 +167,13 @@ class Synchronous(Strategy):
                 "The loss is not the mean of the losses of a batch's parts, so the result differs from a plain loop's. "
                 "If it couples samples, as Dice and contrastive losses do, set task.whole_batch=true."
                 + " If it is a mean over tokens, have task.step return their count as `weight`."
-                * bool(settings.task.step)
+                * settings.task.has_own_step
             )
         return notes
 
     def _why_alone(self) -> str | None:
         task = self.job.settings.task
-        if task.whole_batch and task.step:
+        if task.whole_batch and task.has_own_step:
             return "task.step calls the model itself, so task.whole_batch gives it the whole batch"
         if self._exact and (hook := hook_in_the_way(dict(self.job.model.named_parameters()))):
             return hook
@@ -167,7 +187,8 @@ class Synchronous(Strategy):
     def _can_slice(self, ranks: int) -> bool:
         job = self.job
         can_share = job.traits.can_share_weights and not job.traits.sparse_gradients and not self._shares
-        return can_share and sliced.applies(list(job.trainable().values()), job.optimizer_factory(), ranks)
+        is_plain = not job.settings.task.phases and not any(job.hooks.values())  # A hook sees whole parameters.
+        return can_share and is_plain and sliced.applies(list(job.trainable().values()), job.optimizer_factory(), ranks)
 
 
 class OnOneHost(Synchronous):

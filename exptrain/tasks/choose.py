@@ -13,6 +13,7 @@ from exptrain.errors import ConfigError
 from exptrain.tasks.base import Task
 from exptrain.tasks.binary import Binary
 from exptrain.tasks.classification import Classification
+from exptrain.tasks.phases import Phases
 from exptrain.tasks.regression import Regression
 from exptrain.tasks.restoration import Restoration
 from exptrain.tasks.step import UserStep
@@ -28,6 +29,13 @@ TASKS: dict[str, type[Task]] = {
 def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
     chosen, batched = settings.task, settings.loader.collate
     probabilities = chosen.outputs == "probabilities"
+    if chosen.phases:
+        steps = {name: settings.changed("task", step=phase.step, phases=None) for name, phase in chosen.phases.items()}
+        for name, phase in chosen.phases.items():
+            targets.check(
+                {"_target_": phase.step} if isinstance(phase.step, str) else phase.step, f"task.phases.{name}.step"
+            )
+        return Phases({name: build_task(one, data, dtype) for name, one in steps.items()})
     if chosen.step:
         if chosen.loss or probabilities:
             raise ConfigError("task.step computes the loss itself, so task.loss and task.outputs do not apply.")

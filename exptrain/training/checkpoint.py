@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from exptrain.errors import ConfigError
-from exptrain.storage.events import Checkpoint, File
+from exptrain.storage.events import Checkpoint, File, KeptWeights
 from exptrain.training import storable
 from exptrain.training.progress import Progress, crossed
 from exptrain.training.weights import Weights, as_file, snapshot
@@ -70,10 +70,21 @@ class Checkpointer:
         if self.best:  # The file may be from later than this checkpoint.
             self._worker.report(File("best.pt", as_file(self.best)))
 
-    def keep_as_best(self) -> None:
-        if self._worker.leads:
-            self.best = snapshot(self._worker.job.model)
-            self._worker.send(File("best.pt", as_file(self.best)))
+    def keep_validated_weights(self) -> None:
+        """As best.pt if they are the best so far, and under weights/ if they are among those of `trainer.keep`."""
+        worker, progress, keep = self._worker, self._progress, self._progress.trainer.keep
+        kept = progress.best_steps()[: None if keep == "all" else keep] if keep else []
+        if not worker.leads or (progress.since_best and progress.step not in kept):
+            return
+        weights = snapshot(worker.job.model)
+        content = as_file(weights)
+        if not progress.since_best:
+            self.best = weights
+            worker.send(File("best.pt", content))
+        if progress.step in kept:
+            worker.send(File(f"weights/step-{progress.step:09}.pt", content))
+            if not progress.stopped_by:  # Else a run that resumes would miss the file that this one displaced.
+                worker.send(KeptWeights([f"step-{step:09}.pt" for step in kept]))
 
     def is_due(self, *, validated: bool) -> bool:
         """By this rank's clock. The ranks may disagree."""
@@ -90,7 +101,7 @@ class Checkpointer:
         if worker.leads:
             weights = snapshot(worker.job.model)
             content = {"format": FORMAT, "weights": weights, "best": self.best} | self._constants | states
-            content |= {"step": progress.step, "validations": progress.validations}
+            content |= progress.state()
             worker.send(Checkpoint(progress.step, storable.to_bytes(content)))
             worker.send(File("last.pt", as_file(weights)))
         worker.world.barrier()

@@ -25,10 +25,10 @@ def evaluate(
     if not len(rows):
         return {}
     ranks = 1 if on_each_rank else ranks or world.size
-    starts = range(0, len(rows), size)[0 if on_each_rank else world.rank :: ranks]
-    mine = (rows[start : start + size] for start in starts if world.rank < ranks or on_each_rank)
+    places = range(-(-len(rows) // size))[0 if on_each_rank else world.rank :: ranks]
+    mine = (rows[place * size : (place + 1) * size] for place in places if world.rank < ranks or on_each_rank)
     observations = Observations() if job.own_metrics else None
-    tallies = world.all_gather(measure(worker, part, mine, observations))
+    tallies = world.all_gather(measure(worker, part, mine, observations, places))
     if None in tallies:
         return None
     # Added in the batches' order, so that the rounding does not depend on the number of ranks.
@@ -42,12 +42,17 @@ def evaluate(
 
 @torch.no_grad()
 def measure(
-    worker: Worker, part: str, requests: Iterable[Tensor], observations: Observations | None = None
+    worker: Worker,
+    part: str,
+    requests: Iterable[Tensor],
+    observations: Observations | None = None,
+    places: range | None = None,
 ) -> list[Tally] | None:
-    """A tally for each of some batches, or None if the run was told to stop."""
+    """A tally for each batch, or None if the run was told to stop. `places` number the batches in their pass."""
     job, tallies = worker.job, list[Tally]()
     job.model.eval()
-    for batch in worker.feed.batches(part, 0, requests):
+    for number, batch in enumerate(worker.feed.batches(part, 0, requests)):
+        job.task.position = job.task.position._replace(index=places[number] if places else number)
         row = int(batch.rows[0])
         observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
         tallies.append({})

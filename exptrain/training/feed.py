@@ -29,6 +29,8 @@ class Batch(NamedTuple):
     is_collated: bool = True
     counts: tuple[int, ...] = ()
     """Under `trainer.accumulate` the content is a list of micro-batches, of so many samples each."""
+    place: int | None = None
+    """Its place in its pass, where that does not follow from the run's step."""
 
     def seeded_micro_batches(self, seed: int, *stream: int | str) -> Iterator[tuple[Any, int]]:
         """What the model takes at a time, and its number of samples. Random layers are seeded before each."""

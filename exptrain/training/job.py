@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +25,13 @@ from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
 from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.own_metrics import OwnMetrics
+from exptrain.tasks.phases import Phases
 from exptrain.training.batching import Batching
 from exptrain.training.device import Device, choose_device, refuse_unless_on_cpu
 from exptrain.training.eval_samples import with_eval_samples
 from exptrain.training.feed import Feed
+from exptrain.training.names import picked
+from exptrain.training.optim.closures import Closure
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import ScheduleFactory
@@ -67,6 +70,8 @@ class Traits:
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
     channels_last: bool = False
+    closures: dict[str, Closure] = field(default_factory=dict)
+    """The phases whose optimizer needs a closure. Without `task.phases`, the one phase is called ""."""
     coupling: Coupling = Coupling.UNKNOWN
 
     @property
@@ -92,6 +97,9 @@ class Job:
     sampler: Sampler = field(default_factory=Sampler)
     whole_data: Data = field(kw_only=True)
     """`data` before `trainer.eval_samples` has cut it."""
+    hooks: dict[str, list[Callable[..., Any]]] = field(default_factory=dict)
+    others: frozenset[Tensor] = frozenset()
+    """In the job of one phase: the parameters that it does not train."""
 
     def take_device(self, local_rank: int) -> None:
         """After the fork and before the optimizer is built: moves to this rank's GPU, if the run uses GPUs."""
@@ -103,15 +111,39 @@ class Job:
     def with_settings(self, settings: Settings) -> "Job":
         return dataclasses.replace(self, settings=settings)
 
+    def of_phase(self, name: str) -> "Job":
+        """The job with that phase's loss, parameters, optimizer and scheduler. The name "" gives the job itself."""
+        if not name:
+            return self
+        assert isinstance(self.task, Phases) and self.settings.task.phases
+        phase, settings = self.settings.task.phases[name], self.settings
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        own = {weights[one] for one in picked(weights, phase.params, f"task.phases.{name}.params")}
+        optimizer = phase.optimizer or {}
+        optimizer = optimizer if "_target_" in optimizer else settings.optimizer | optimizer
+        scheduler = phase.scheduler or settings.scheduler
+        if "_target_" not in scheduler.spec:
+            scheduler = settings.scheduler.model_copy(update=scheduler.model_dump(exclude_unset=True))
+        settings = settings.model_copy(update={"optimizer": optimizer, "scheduler": scheduler})
+        others = frozenset(weights.values()) - own
+        return dataclasses.replace(self, settings=settings, task=self.task.tasks[name], others=others)
+
+    @property
+    def phase_names(self) -> list[str]:
+        return list(self.settings.task.phases or [""])
+
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: tensor for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+        return {name: tensor for name, tensor in self._parameters() if tensor.requires_grad}
 
     def frozen(self) -> dict[str, nn.Parameter]:
-        return {name: tensor for name, tensor in self.model.named_parameters() if not tensor.requires_grad}
+        return {name: tensor for name, tensor in self._parameters() if not tensor.requires_grad}
+
+    def _parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, tensor) for name, tensor in self.model.named_parameters() if tensor not in self.others]
 
     def code_roots(self) -> dict[str, Any]:
         """The user's code that a step runs, by the names under which its state is reported."""
-        return {"": self.model, "task.step" if self.settings.task.step else "task.loss": self.task.criterion}
+        return {"": self.model, "task.step" if self.settings.task.has_own_step else "task.loss": self.task.criterion}
 
     @property
     def weight_bytes(self) -> int:
@@ -144,10 +176,10 @@ class Job:
 
     def optimizer_factory(self) -> OptimizerFactory:
         spec, trainer = self.settings.optimizer, self.settings.trainer
+        # A group may name weights that a hook unfreezes later.
+        names = [name for name, t in self.model.named_parameters() if t.requires_grad or any(self.hooks.values())]
         fuse = not self.traits.sparse_gradients and not self.traits.changes_own_weights
-        return OptimizerFactory(
-            spec, self.trainable(), trainer.clip_grad_norm, speedups=trainer.speedups, may_fuse=fuse
-        )
+        return OptimizerFactory(spec, names, trainer.clip_grad_norm, speedups=trainer.speedups, may_fuse=fuse)
 
     def schedule_factory(self, steps_per_epoch: int) -> ScheduleFactory:
         return ScheduleFactory(self.settings.scheduler, self.settings.trainer, steps_per_epoch, self.traits.mode)
@@ -160,6 +192,7 @@ class Job:
 
 def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
     """`given` holds the model or the data where they are not to be built. With `fitted`, nothing is fitted again."""
+    targets.take_from_python(given)
     dtype = dtype_of(settings)
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
@@ -202,6 +235,7 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
         own_metrics,
         sampler,
         whole_data=whole_data,
+        hooks={} if fitted else {key: targets.callables_of(specs, f"hooks.{key}") for key, specs in settings.hooks},
     )
     if not job.trainable():
         raise ConfigError("The model has no parameter that requires a gradient, so there is nothing to train.")

@@ -29,26 +29,33 @@ class Loaders:
             memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(settings.depth or 2 + 2 * settings.workers)
         ]
         self._children = [Child(f"loader {n} of rank {rank}", self._serve) for n in range(settings.workers)]
+        self._turns = zip(itertools.cycle(self._children), itertools.cycle(range(len(self._slots))))
+        self._asked: deque[tuple[Child, int, list[Any]]] = deque()
 
     def read(self, part: str, epoch: int, requests: Iterable[Tensor]) -> Iterator[tuple[Tensor, Any]]:
-        places = zip(itertools.cycle(self._children), itertools.cycle(self._slots), itertools.count())
-        pending: deque[tuple[Tensor, Child, memoryview]] = deque()
+        """Another reading may begin meanwhile, as a validation does in the middle of an epoch."""
         requests = iter(requests)
-
-        def ask(count: int) -> None:
-            for rows in itertools.islice(requests, count):
-                child, slot, number = next(places)
-                index = number % len(self._slots)
-                slot[: rows.nbytes] = rows.numpy().tobytes()
-                child.send((part, epoch, len(rows), index))
-                pending.append((rows, child, slot))
-
-        ask(len(self._slots))
+        pending = deque(self._ask(part, epoch, rows) for rows in itertools.islice(requests, len(self._slots)))
         while pending:
-            rows, child, slot = pending.popleft()
-            content = _unpack(child.expect(), slot)
-            ask(1)
-            yield rows, content
+            rows, contents = pending.popleft()
+            while not contents:
+                self._receive()
+            pending.extend(self._ask(part, epoch, more) for more in itertools.islice(requests, 1))
+            yield rows, contents[0]
+
+    def _ask(self, part: str, epoch: int, rows: Tensor) -> tuple[Tensor, list[Any]]:
+        """The list gets the batch when it has come."""
+        if len(self._asked) == len(self._slots):
+            self._receive()
+        child, index = next(self._turns)
+        self._slots[index][: rows.nbytes] = rows.numpy().tobytes()
+        child.send((part, epoch, len(rows), index))
+        self._asked.append((child, index, contents := []))
+        return rows, contents
+
+    def _receive(self) -> None:
+        child, index, contents = self._asked.popleft()
+        contents.append(_unpack(child.expect(), self._slots[index]))
 
     def _serve(self, channel: Channel) -> None:
         while True:

@@ -29,11 +29,28 @@ class Meter:
     further: Sums = field(default_factory=dict)
     """Likewise, of the other values that `task.step` returned."""
 
-    def add(self, samples: int, loss: float, weight: float, further: Mapping[str, float]) -> None:
-        """`loss` is a sum, and the `further` values are means."""
-        self.samples, self.loss, self.weight = self.samples + samples, self.loss + loss, self.weight + weight
-        if further and weight:
-            self.further = summed([self.further, {name: (value * weight, weight) for name, value in further.items()}])
+    def add(self, samples: int, loss: float, weight: float, further: Mapping[str, float], phase: str = "") -> None:
+        """`loss` is a sum, and the `further` values are means. Those of a phase are all kept under its name."""
+        self.samples += samples
+        if not phase:
+            self.loss, self.weight = self.loss + loss, self.weight + weight
+        if (further or phase) and weight:
+            sums = {name: (value * weight, weight) for name, value in further.items()}
+            sums = (
+                {f"{phase}/{name}": one for name, one in ({"loss": (loss, weight)} | sums).items()} if phase else sums
+            )
+            self.further = summed([self.further, sums])
+
+    def loss_of(self, phase: str) -> tuple[float, float]:
+        """The sum, and its weight."""
+        return self.further.get(f"{phase}/loss", (0.0, 0.0)) if phase else (self.loss, self.weight)
+
+    def clear_losses(self) -> None:
+        self.loss, self.weight, self.further = 0.0, 0.0, {}
+
+    def add_losses(self, other: "Meter", sign: int = 1) -> None:
+        self.loss, self.weight = self.loss + sign * other.loss, self.weight + sign * other.weight
+        self.further = summed([self.further, {name: (sign * a, sign * b) for name, (a, b) in other.further.items()}])
 
     def restore(self, saved: list[dict[str, Any]]) -> None:
         """Restores this rank's meter, the first in `saved`. The others are those of ranks that no longer exist."""

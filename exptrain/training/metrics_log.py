@@ -1,5 +1,6 @@
 """Gathers the ranks' losses and times, and reports them to the runner."""
 
+import copy
 import dataclasses
 import itertools
 import time
@@ -19,6 +20,9 @@ class MetricsLog:
         """`further` gives the values that are logged beside the losses, such as the learning rate."""
         self._worker, self._progress, self._further = worker, progress, further
         self._logged_step, self._ticked_at, self._samples, self._seconds = progress.step, 0.0, 0, 0.0
+        self._before_step = Meter()
+        self.latest: dict[str, float] = {}
+        """The last value of each metric, on rank 0."""
 
     def state_dict(self) -> list[dict[str, Any]]:
         return self._worker.world.gather(dataclasses.asdict(self._worker.meter))
@@ -26,6 +30,7 @@ class MetricsLog:
     def load_state_dict(self, meters: list[dict[str, Any]]) -> None:
         worker = self._worker
         worker.meter.restore(meters[worker.world.rank :: worker.world.size])
+        self._before_step = copy.copy(worker.meter)
         self._samples, self._seconds = _totals(worker.world.gather(worker.meter))
 
     def timed(self, rounds: Iterator[int]) -> Iterator[int]:
@@ -42,29 +47,36 @@ class MetricsLog:
             yield step
             began, waited = time.perf_counter(), world.waited
 
-    def losses_if_due(self) -> None:
+    def losses_of_last_step(self) -> dict[str, float]:
+        """On rank 0, if it is called after every step."""
+        own = copy.copy(self._worker.meter)
+        own.add_losses(self._before_step, sign=-1)
+        self._before_step = copy.copy(self._worker.meter)
+        return self.latest | self._means(self._worker.world.gather(own))
+
+    def losses_if_due(self, *, now: bool = False) -> None:
         progress, worker = self._progress, self._worker
-        ends_epoch = progress.ends_epoch and progress.step > self._logged_step
-        if not ends_epoch and not crossed(self._logged_step, progress.step, progress.trainer.log_every_steps):
+        is_due = now or progress.ends_epoch or progress.validation_is_due
+        if progress.step == self._logged_step or not (
+            is_due or crossed(self._logged_step, progress.step, progress.trainer.log_every_steps)
+        ):
             return
         meters = worker.world.gather(worker.meter)
-        values = self._further()
-        if weight := sum(meter.weight for meter in meters):
-            values["train/loss"] = sum(meter.loss for meter in meters) / weight
-        further = summed([meter.further for meter in meters])
-        values |= {f"train/{name}": total / over for name, (total, over) in further.items() if over}
-        values |= {f"rank_loss/{rank}": m.loss / m.weight for rank, m in enumerate(meters) if m.weight}
+        values = self._further() | self._means(meters)
+        of_ranks = (self._means([meter]).get("train/loss") for meter in meters)
+        values |= {f"rank_loss/{rank}": loss for rank, loss in enumerate(of_ranks) if loss is not None}
         samples, seconds = _totals(meters)
         if seconds > self._seconds:
             values["perf/samples_per_s"] = (samples - self._samples) / (seconds - self._seconds)
         self.metrics(values)
-        worker.meter.loss = worker.meter.weight = 0.0
-        worker.meter.further = {}
+        worker.meter.clear_losses()
+        self._before_step.clear_losses()
         self._logged_step, self._samples, self._seconds = progress.step, samples, seconds
 
     def metrics(self, values: dict[str, float], prefix: str = "") -> None:
         if values:
             named = {prefix + name: value for name, value in values.items()}
+            self.latest |= named
             self._worker.report(Metrics(self._progress.step, self._progress.epoch, named))
 
     def summary(self) -> None:
@@ -86,6 +98,13 @@ class MetricsLog:
         best = {"best/epoch": summary["best"]["epoch"]} | {f"best/val_{n}": v for n, v in summary["val"].items()}
         self.metrics(best | {f"test/{name}": value for name, value in test.items()})
         self._worker.report(Standing({"test": test}))
+
+    def _means(self, meters: list[Meter]) -> dict[str, float]:
+        sums = summed([{"loss": (meter.loss, meter.weight)} | meter.further for meter in meters])
+        means = {f"train/{name}": total / weight for name, (total, weight) in sums.items() if weight}
+        phases = (f"train/{name}/loss" for name in self._worker.job.settings.task.phases or ())
+        losses = [means[name] for name in phases if name in means]
+        return ({"train/loss": sum(losses)} if losses else {}) | means
 
 
 def _totals(meters: list[Meter]) -> tuple[int, float]:

@@ -6,68 +6,70 @@ A loss's `weight` is what its mean was taken over: the samples, the tokens, or t
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from exptrain import seeds
 from exptrain.errors import TrainingError
 from exptrain.system.flags import Pulse
-from exptrain.tasks.base import Loss, Task
+from exptrain.tasks.base import Loss, Position, Task
 from exptrain.training.feed import Batch
 from exptrain.training.meter import Meter
+from exptrain.training.optim.optimization import Optimization
 
 Merge = Callable[[float], float]
 """The strategy's part: sums the gradients over the ranks. It gets this rank's loss weight, and returns the total."""
 
 
-class Update(Protocol):
-    """optim/optimization.py's `Optimization`: an optimizer with its schedule."""
+@dataclass
+class Phase:
+    """A loss, and the optimizer that is stepped on it. A step has one phase, unless `task.phases` names several."""
 
-    schedule: Any
-
-    def step(self, factor: float = 1.0) -> None: ...
+    gradients: "Gradients"
+    optimization: Optimization
+    every: int = 1
+    others: Sequence[Tensor] = ()
+    """The parameters of other phases. Gradients that this phase leaves on them are dropped."""
 
 
 class Step:
-    def __init__(self, gradients: "Gradients", optimization: Update, merge: Merge = lambda weight: weight) -> None:
-        self.gradients, self.optimization, self.merge = gradients, optimization, merge
+    def __init__(
+        self, gradients: "Gradients", optimization: Optimization, merge: Merge = lambda weight: weight
+    ) -> None:
+        self.phases, self.merge = [Phase(gradients, optimization)], merge
         self.seeds_update = False
         """Where each rank updates a copy of the model, an optimizer that draws must draw the same on all."""
 
     def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
         """Trains on `batches`, which are this rank's share of a batch of `whole` samples."""
-        weight = self.merged_gradients(batches, whole, step, stream)
-        self.update(self.gradients.correction(weight, whole), step)
+        for phase in self.phases:
+            if (step + 1) % phase.every == 0:
+                self.take(phase, batches, whole, step, stream)
 
-    def merged_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
-        return self.merge(self.own_gradients(batches, whole, step, stream))
+    def take(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> None:
+        weight = self.merged_gradients(phase, batches, whole, step, stream)
+        self.update(phase, phase.gradients.correction(weight, whole), step)
 
-    def own_gradients(self, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
-        return sum(self.gradients.backward(batch, whole=whole, step=step, stream=stream) for batch in batches)
+    def merged_gradients(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+        return self.merge(self.own_gradients(phase, batches, whole, step, stream))
 
-    def update(self, factor: float, step: int) -> None:
+    def own_gradients(self, phase: Phase, batches: Iterable[Batch], whole: int, step: int, stream: int) -> float:
+        weight = sum(phase.gradients.backward(batch, whole=whole, step=step, stream=stream) for batch in batches)
+        for tensor in phase.others:
+            tensor.grad = None
+        return weight
+
+    def update(self, phase: Phase, factor: float, step: int) -> None:
+        self.before_update(phase, step)
+        phase.optimization.step(factor)  # Scales by `factor`, clips, calls `optimizer.step()` and clears the gradients.
+
+    def before_update(self, phase: Phase, step: int) -> None:
+        phase.optimization.schedule.advance_to(step)
         if self.seeds_update:
-            seeds.seed_everything(seeds.derive("layers", self.gradients.seed, "train", step, 0))
-        self.optimization.schedule.advance_to(step)
-        self.optimization.step(factor)  # Calls `update_weights`, below.
-
-
-def update_weights(tensors: Iterable[Tensor], step: Callable[[], Any], factor: float, clip_norm: float | None) -> None:
-    """Scales and clips the gradients, calls the optimizer's `step`, and clears the gradients."""
-    used = [tensor for tensor in tensors if tensor.grad is not None]
-    if factor != 1.0:
-        for tensor in used:
-            tensor.grad.mul_(factor)  # type: ignore[union-attr]
-    if clip_norm:
-        torch.nn.utils.clip_grad_norm_(used, clip_norm)
-    with torch.no_grad():
-        step()
-    for tensor in used:
-        tensor.grad = None
+            seeds.seed_everything(seeds.derive("layers", phase.gradients.seed, phase.gradients.purpose, step, 0))
 
 
 @dataclass
@@ -82,6 +84,13 @@ class Gradients:
     pulse: Pulse
     before_backward: Callable[[Tensor, float], Tensor] | None = None
     """Gets each loss with its weight, and returns the tensor to go backward from."""
+    phase: str = ""
+    steps_per_epoch: int = 1
+
+    @property
+    def purpose(self) -> str:
+        """Names the random numbers that are drawn, so that each phase has its own."""
+        return f"train/{self.phase}" if self.phase else "train"
 
     def backward(self, batch: Batch, *, whole: int, step: int, stream: int = 0) -> float:
         """Adds the gradients of a share of a batch of `whole` samples, and returns the weight of the share's loss.
@@ -89,11 +98,16 @@ class Gradients:
         Random layers are seeded by `step` and `stream`, which numbers a share or a client.
         """
         added = 0.0
-        for content, count in batch.seeded_micro_batches(self.seed, "train", step, stream):
+        for content, count in self.micro_batches(batch, step, stream):
             loss, weight = self.compute(content, count, whole)
             self.record(loss, count, step)
             added += weight
         return added
+
+    def micro_batches(self, batch: Batch, step: int, stream: int) -> Iterator[tuple[Any, int]]:
+        index = step % self.steps_per_epoch if batch.place is None else batch.place
+        self.task.position = Position(step, batch.epoch + 1, index)
+        return batch.seeded_micro_batches(self.seed, self.purpose, step, stream)
 
     def compute(self, content: Any, count: int, whole: int) -> tuple[Loss, float]:
         with self.autocast():
@@ -110,10 +124,11 @@ class Gradients:
         total = self.task.total(loss.value.item(), loss.weight)
         if not math.isfinite(total):
             name = "NaN" if math.isnan(total) else "infinite"
-            raise TrainingError(f"the loss is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
+            loss_name = f"loss of {self.phase}" if self.phase else "loss"
+            raise TrainingError(f"the {loss_name} is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
         if total and not loss.value.requires_grad:
             raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
-        self.meter.add(count, total * part, loss.weight * part, loss.further)
+        self.meter.add(count, total * part, loss.weight * part, loss.further, self.phase)
         self.pulse.beat()
 
     def correction(self, weight: float, whole: int) -> float:

@@ -25,6 +25,11 @@ def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(getattr(t, "_backward_hooks", None) or getattr(t, "_post_accumulate_grad_hooks", None) for t in tensors)
 
 
+def writes_to(value: object) -> int:
+    """How often a tensor has been changed in place."""
+    return getattr(value, "_version", 0)
+
+
 def has_loaded_dynamo() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -23,7 +23,7 @@ class WholeBatchGradients(Gradients):
 
     def backward(self, batch: Batch, *, whole: int, step: int, stream: int = 0) -> float:
         pairs = []
-        for content, _ in batch.seeded_micro_batches(self.seed, "train", step, stream):
+        for content, _ in self.micro_batches(batch, step, stream):
             with self.autocast():
                 pairs.append(self.task.predict(self.model, content))
             self.pulse.beat()

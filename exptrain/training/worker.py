@@ -35,7 +35,7 @@ class Worker:
     @classmethod
     def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":
         meter = Meter()
-        is_gathered = job.settings.task.whole_batch and not job.settings.task.step
+        is_gathered = job.settings.task.whole_batch and not job.settings.task.has_own_step
         gradients = (WholeBatchGradients if is_gathered else Gradients)(
             job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from exptrain.training.device import CPU, moved
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import SCHEDULED, Schedule, ScheduleFactory
 from exptrain.training.speedups.optimizer import DirectStep, without_dynamo
-from exptrain.training.step import update_weights
+from exptrain.training.torch_internals import writes_to
 
 OptimizerState = dict[str, Any]
 """`state_dict`: the optimizer's own. `names`: the parameter behind each of the numbers in it."""
@@ -31,6 +32,8 @@ class Optimization:
     ) -> None:
         """One of the `frozen` tensors joins the optimizer when it first has a gradient."""
         self.tensors, self.frozen, self.factory = dict(tensors), dict(frozen), factory
+        self.clears_gradients = True
+        self._schedule_length = schedules and schedules.length
         self.on_unfreezing: Callable[[str], None] = lambda name: None
         self._quickly = without_dynamo if factory.speedups else contextlib.nullcontext
         with self._quickly():
@@ -40,8 +43,34 @@ class Optimization:
 
     def step(self, factor: float = 1.0) -> None:
         """Steps on `factor` times the tensors' gradients."""
-        self._unfreeze([name for name, tensor in self.frozen.items() if tensor.grad is not None])
-        update_weights(self.tensors.values(), self.call_step, factor, self.factory.clip_norm)
+        self.scale_and_clip(factor)
+        with torch.no_grad():
+            self.call_step()
+        self._clear_gradients()
+
+    def step_with(self, closure: Callable[[], Tensor]) -> None:
+        """The closure computes the gradients, and calls `scale_and_clip`."""
+        self.optimizer.step(closure)  # type: ignore[arg-type]
+        self._clear_gradients()
+
+    def scale_and_clip(self, factor: float) -> None:
+        if self.frozen:
+            self._unfreeze([name for name, tensor in self.frozen.items() if tensor.grad is not None])
+        for tensor in self.tensors.values() if factor != 1.0 else ():
+            if tensor.grad is not None:
+                tensor.grad.mul_(factor)
+        if self.factory.clip_norm:
+            torch.nn.utils.clip_grad_norm_(list(self.tensors.values()), self.factory.clip_norm)
+
+    def signature(self) -> Any:
+        """Differs once anything has changed the optimizer's groups or its state."""
+        groups = [
+            {key: len(v) if key == "params" else repr(v) for key, v in g.items()} for g in self.optimizer.param_groups
+        ]
+        values = (
+            value for state in self.optimizer.state.values() if isinstance(state, dict) for value in state.values()
+        )
+        return groups, [(id(value), writes_to(value)) for value in values]
 
     def fresh(self) -> "Optimization":
         """A new optimizer over the same tensors, without a schedule of its own."""
@@ -61,12 +90,19 @@ class Optimization:
     def state(self) -> OptimizerState:
         """On the CPU, wherever the tensors are."""
         with self._quickly():
-            return {"state_dict": moved(self.optimizer.state_dict(), CPU), "names": self._names()}
+            state = {"state_dict": self.optimizer.state_dict(), "names": self._names()}
+        state["sizes"] = [len(group["params"]) for group in self.optimizer.param_groups]
+        state["inner"] = {
+            key: {n: dict(inner.state[t]) for n, t in self.tensors.items() if t in inner.state}
+            for key, inner in self._inner().items()
+        }
+        return moved(state | {"schedule_length": self._schedule_length}, CPU)  # type: ignore[no-any-return]
 
     def load(self, state: OptimizerState) -> None:
-        self._unfreeze(name for name in state.get("names", ()) if name in self.frozen)
-        # The schedule is replayed, not loaded, so that it follows a run that has been made longer.
-        ours = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * self.schedule.is_active
+        self._regroup(state.get("names", []), state.get("sizes", []))
+        # In a run that has been made longer, the schedule that was replayed counts.
+        is_replayed = self.schedule.is_active and state.get("schedule_length") != self._schedule_length
+        ours, groups = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * is_replayed, self.optimizer.param_groups
         kept = [{key: group[key] for key in ours if key in group} for group in self.optimizer.param_groups]
         if "state_dict" in state:
             with self._quickly():
@@ -78,14 +114,39 @@ class Optimization:
         by_name = state_by_name(state)
         for name, tensor in ((name, tensor) for name, tensor in self.tensors.items() if name in by_name):
             self._load_exactly(tensor, by_name[name], replace="state_dict" not in state)
+        for key, inner in self._inner().items():
+            saved = state.get("inner", {}).get(key, {})
+            inner.state.update(
+                {self.tensors[n]: moved(copy.deepcopy(v), self.tensors[n].device) for n, v in saved.items()}
+            )
+            if inner.param_groups is groups:
+                inner.param_groups = self.optimizer.param_groups
+
+    def _inner(self) -> dict[str, Any]:
+        """The optimizers that this one wraps, as SAM does. Its `state_dict` may leave them out."""
+        return {key: value for key, value in vars(self.optimizer).items() if isinstance(value, torch.optim.Optimizer)}
+
+    def _clear_gradients(self) -> None:
+        for tensor in self.tensors.values() if self.clears_gradients else ():
+            tensor.grad = None
+
+    def _regroup(self, names: list[str], sizes: list[int]) -> None:
+        """Adds the parameters, and the groups, that the saved optimizer had gained."""
+        starts = list(itertools.accumulate(sizes, initial=0))
+        for start, end in list(itertools.pairwise(starts))[len(self.optimizer.param_groups) :]:
+            self.optimizer.add_param_group(
+                {"params": [(self.frozen | self.tensors)[name] for name in names[start:end]]}
+            )
+        self._unfreeze([name for name in names if name in self.frozen])
 
     def _unfreeze(self, names: Iterable[str]) -> None:
         for name in names:
             self.on_unfreezing(name)
-            self.add({name: self.frozen.pop(name)})
+            is_held, tensor = name in self._names(), self.frozen.pop(name)  # A hook may have added it.
+            self.tensors.update({name: tensor}) if is_held else self.add({name: tensor})
 
     def _names(self) -> list[str]:
-        names = {tensor: name for name, tensor in self.tensors.items()}
+        names = {tensor: name for name, tensor in (self.frozen | self.tensors).items()}
         return [names.get(tensor, "") for group in self.optimizer.param_groups for tensor in group["params"]]
 
     def _load_exactly(self, tensor: Tensor, saved: dict[str, Any], *, replace: bool) -> None:

@@ -38,7 +38,7 @@ def find_coupling(job: Job) -> Coupling:
     if len(rows) < 2 or not job.settings.loader.collate:
         return Coupling.NONE
     # The user's step may add a loss only in training. A model alone is not made to train before the run does.
-    for training in (True, False) if job.settings.task.step else (False,):
+    for training in (True, False) if job.settings.task.has_own_step else (False,):
         with contextlib.suppress(ChildFailed):  # The rank that meets the same error reports it.
             found = _compare(job, rows, training, None, _TOLERANCE)
             if found in (Coupling.IN_THE_MODEL, Coupling.IN_THE_LOSS) and job.settings.trainer.precision != "fp64":
@@ -63,7 +63,7 @@ def _compare(job: Job, rows: Tensor, training: bool, dtype: torch.dtype | None, 
     error = (summed - torch.tensor(whole.gradients, dtype=torch.float64)).norm()
     if same_loss and not error > tolerance * torch.tensor(whole.norms).norm():
         return Coupling.NONE
-    is_torchs_loss = not job.settings.task.step and type(job.task.criterion).__module__.startswith("torch.nn.")
+    is_torchs_loss = not job.settings.task.has_own_step and type(job.task.criterion).__module__.startswith("torch.nn.")
     outputs = zip(whole.outputs, *(half.outputs for half in halves), strict=False)
     if (
         same_loss

@@ -19,7 +19,9 @@ from exptrain.system.process import isolated
 from exptrain.tasks.own_metrics import Observations
 from exptrain.training import storable
 from exptrain.training.device import count_gpus
+from exptrain.training.hooks import stateful
 from exptrain.training.job import Job, Traits
+from exptrain.training.optim.closures import try_step
 from exptrain.training.prepare.coupling import find_coupling
 from exptrain.training.prepare.fine_tuning import is_frozen
 from exptrain.training.speedups import convolutions
@@ -33,7 +35,7 @@ _ROUNDING = {"fp32": 0.02, "bf16": 0.3}
 
 def with_traits(job: Job) -> Job:
     """The job with its traits known. Its convolutions are sped up if a trial step then gives the same gradients."""
-    notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job)]
+    notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job), *_check_phases(job)]
     (traits, made_late), generators, needs_dynamo = isolated(
         lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, has_loaded_dynamo())
     )
@@ -55,7 +57,7 @@ def with_traits(job: Job) -> Job:
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
     if _may_cut_batches(job):
         traits = dataclasses.replace(traits, coupling=find_coupling(job))
-    if not traits.overlapping_weights and _allows_channels_last(job):
+    if not traits.overlapping_weights and not traits.closures and _allows_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
     if job.settings.trainer.channels_last and job.settings.trainer.speedups and not job.settings.trainer.compile:
@@ -89,9 +91,14 @@ def _check_validation_is_there(job: Job) -> list[str]:
         raise ConfigError("trainer.patience needs a validation part. Raise split.val.")
     if job.settings.trainer.monitor != "val/loss":
         raise ConfigError("trainer.monitor needs a validation part. Raise split.val.")
-    if job.settings.scheduler.interval == "validation":
+    if any(job.of_phase(name).settings.scheduler.interval == "validation" for name in job.phase_names):
         raise ConfigError("scheduler.interval=validation needs a validation part. Raise split.val.")
     return ["There is no validation part, so the last model counts as the best."]
+
+
+def _check_phases(job: Job) -> list[str]:
+    left = job.trainable().keys() - {name for phase in job.phase_names for name in job.of_phase(phase).trainable()}
+    return [f"{name} is among the params of no phase, so it does not train." for name in sorted(left)[:1]]
 
 
 def _check_device(job: Job) -> list[str]:
@@ -122,19 +129,27 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
         least_batch=2 if 1 in values_per_sample else 1,
         mode=_mode(job, _metric_names(job)),
     )
-    steps = job.count_batches(len(job.data.train))
-    job.optimizer_factory().check_groups()
-    optimization = dataclasses.replace(job, traits=traits).optimization(steps)
-    with blamed_on("A trial step of the optimizer"):
-        optimization.step()
-    for whose, state in (("model", job.model.state_dict()), ("optimizer", optimization.state()["state_dict"])):
+    job, steps = dataclasses.replace(job, traits=traits), job.count_batches(len(job.data.train))
+    states, kept, closures = {"model": job.model.state_dict()}, [], {}
+    for name, phase in ((name, job.of_phase(name)) for name in job.phase_names):
+        if not phase.trainable():
+            raise ConfigError(f"task.phases.{name}.params names only frozen weights.")
+        phase.optimizer_factory().check_groups()
+        optimization = phase.optimization(steps)
+        with blamed_on("A trial step of the optimizer"):
+            closures[name] = try_step(optimization, functools.partial(_backward, phase))
+        states[f"{name} optimizer".strip()] = optimization.state()["state_dict"]
+        kept += [
+            v for values in optimization.optimizer.state.values() if isinstance(values, dict) for v in values.values()
+        ]
+    states |= {f"hooks.{name}": hook.state_dict() for name, hook in stateful(job.hooks).items()}
+    traits = dataclasses.replace(traits, closures={name: kind for name, kind in closures.items() if kind})
+    for whose, state in states.items():
         if found := storable.obstacle(state, f"{whose}.state_dict()"):
             raise ConfigError(
                 f"A checkpoint cannot hold {found}: loading it could run code. Keep such state as tensors, arrays, "
                 "numbers or text, in dicts, lists or deques."
             )
-    states = optimization.optimizer.state.values()  # MADGRAD keeps a tensor there, beside each parameter's dict.
-    kept = [value for state in states for value in (state.values() if isinstance(state, dict) else [state])]
     dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
     notes = [attributes.made_late(name) for name in sorted(job.model.state_dict().keys() - keys)[:1]]
     return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense)), notes
@@ -189,13 +204,15 @@ def first_batch(job: Job, name: str, samples: int = _SAMPLES) -> tuple[Any, int]
     return (batch, len(rows)) if job.settings.loader.collate else (batch[0], 1)
 
 
-def _backward(job: Job) -> None:
+def _backward(job: Job) -> Tensor:
+    job.model.zero_grad()
     batch, count = first_batch(job, "train")
     with blamed_on("A trial of the model on the first samples"):
         with job.autocast():
             loss, weight, _ = job.task.loss(job.model, batch, count)
         if weight and loss.requires_grad:
             loss.backward()
+    return loss.detach()
 
 
 def _metric_names(job: Job) -> list[str]:

@@ -15,8 +15,9 @@ from exptrain.training.torch_internals import has_gradient_hooks
 class ModelAttributes:
     """Made from the model as it was built, so that whatever differs later is the work of training."""
 
-    def __init__(self, model: nn.Module, note: Callable[[str], None]) -> None:
-        self._model, self._note = model, note
+    def __init__(self, model: nn.Module, note: Callable[[str], None], *, is_merged: bool) -> None:
+        """`is_merged` says that all ranks have the same attributes."""
+        self._model, self._note, self._is_merged = model, note, is_merged
         self._objects = ObjectWatch({"": model}, follows_functions=False)
         self._optimizers = {n: o for n, o in self._objects.owners.items() if isinstance(o, optim.Optimizer)}
         """Those that the model holds and steps itself."""
@@ -38,10 +39,13 @@ class ModelAttributes:
         of_optimizers = tuple(f"{name}." for name in self._optimizers)
         changed = (n for n in self._objects.changed() if n not in saved and not n.startswith(of_optimizers))
         replaced = {name: places[name].get() for name in changed}
+        written = {name: self._tensors.named[name].detach().clone() for name in self._tensors.changed()}
         # Restoring only some of them might leave the model in a state that it never was in.
         for name in [name for name, value in replaced.items() if value is Missing or not storable.is_data(value)][:1]:
             notes += [f"The model changes {name}, which a checkpoint cannot hold. After resume it is as it was built."]
-            replaced = {}
+            replaced, written = {}, {}
+        for name in [] if self._is_merged else [*replaced, *written][:1]:
+            notes += [f"The model changes {name}, which is not in its state dict, so each worker keeps its own."]
         for note in notes:
             self._note(note)
         state = {
@@ -49,7 +53,7 @@ class ModelAttributes:
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
             "requires_grad": {name: tensor.requires_grad for name, tensor in model.named_parameters()},
             "replaced": {self._objects.address_of(name): value for name, value in replaced.items()},
-            "written": {name: self._tensors.named[name].detach().clone() for name in self._tensors.changed()},
+            "written": written,
         }
         return moved(state, CPU)  # type: ignore[no-any-return]
 
