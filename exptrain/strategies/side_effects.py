@@ -21,7 +21,7 @@ from exptrain.world.base import World
 
 _PATIENCE = 2.5
 """Rank 0 goes on alone at this many repeated steps, of which each ordinary step forgives a quarter."""
-_OR_AVERAGE = "depends on the batch. strategy.exact=false would keep all workers busy, and average it"
+_OR_INEXACT = "depends on the batch. strategy.exact=false would keep all workers busy, but change the result"
 
 
 class Report(NamedTuple):
@@ -99,7 +99,7 @@ class SideEffects:
         self._repeats, self._scratch_is_exact = self._repeats + bool(obstacle or unlike), True
         resized = [name for name in unlike if len({r.shapes[name] for r in (*shares, whole) if name in r.shapes}) > 1]
         if resized or self._repeats > _PATIENCE:
-            return Verdict(True, obstacle or f"what the model writes to {min(resized or unlike)} {_OR_AVERAGE}")
+            return Verdict(True, obstacle or f"what the model writes to {min(resized or unlike)} {_OR_INEXACT}")
         stale = unlike if len(shares) == world.size else names - scratch
         return Verdict(True, self._copy(stale, {name for report in (*shares, whole) for name in report.unsendable}))
 

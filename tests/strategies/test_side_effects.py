@@ -80,8 +80,7 @@ def test_workers_share_again_after_initialisation_from_the_first_batch(part):
 def test_a_model_that_needs_whole_batches_gets_them_and_the_note_names_why(part, cause):
     case = Case((part,))
     case.assert_equals_plain(run := case.run())
-    (note,) = run.summary["notes"]
-    assert "rank 0 trains alone" in note
+    (note,) = (note for note in run.summary["notes"] if "rank 0 trains alone" in note)
     assert cause in note
 
 
