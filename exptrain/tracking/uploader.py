@@ -13,6 +13,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import without_login
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
+from exptrain.tracking.hook_files import HookFiles
 from exptrain.tracking.store import experiment_id
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -32,6 +33,7 @@ class RunUploader:
             tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
         self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
         self._log_config(config)
+        self._hook_files = HookFiles(folder.path, client, self.run_id)
         progress = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
         self._offset: int = progress["delivered_bytes"] if progress.get("run_id") == self.run_id else 0
         self._status: str | None = None
@@ -41,6 +43,7 @@ class RunUploader:
     def upload(self) -> None:
         summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
         self._upload_metrics(summary["started"])
+        self._hook_files.upload()
         if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._uploaded:
             return
         if summary.get("pruned"):
