@@ -7,5 +7,6 @@ size: null
 color: auto
 augment: null  # Training only, before transforms: [RandomHorizontalFlip, {RandomRotation: 10}]
 transforms: null
+train_transforms: null  # For training, in place of transforms.
 cache_mb: null
 source: null

@@ -2,3 +2,5 @@ _target_: exptrain.data.mnist.read
 name: MNIST
 path: null
 augment: null  # Training only: [{RandomCrop: {size: 28, padding: 2}}]
+transforms: null
+train_transforms: null  # For training, in place of transforms.

@@ -8,16 +8,20 @@ import torch
 
 from exptrain.data.base import Data, Fitted
 from exptrain.data.images.built_in import built_in_queries, labelled_images
+from exptrain.data.images.transforms import Pipelines
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 
 REQUEST_FORMAT = "exptrain.export.formats.Images"
+GUESSES_TASK = True  # A run with its own step may ignore the labels.
 
 
 def read(split: Splitter, fitted: Fitted | None = None) -> Data:
     pixels, labels = _digits()
     images = torch.from_numpy(pixels).to(torch.uint8).view(-1, 1, 8, 8)
-    return labelled_images((images, torch.from_numpy(labels).long()), None, range(10), split, fitted)
+    return labelled_images(
+        (images, torch.from_numpy(labels).long()), None, range(10), split, fitted, Pipelines.of(None, None, None)
+    )
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:

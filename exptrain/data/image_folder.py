@@ -1,7 +1,6 @@
 """A folder of images for each class."""
 
 import unicodedata
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,12 +10,12 @@ from torch import Tensor
 
 from exptrain.data.base import Data, Fitted, Part
 from exptrain.data.images.files import find_images, is_folder, is_visible, load, peek
-from exptrain.data.images.pixels import channel_moments, saved_moments
+from exptrain.data.images.fitting import check_transforms, fitted_moments
+from exptrain.data.images.pixels import saved_moments
 from exptrain.data.images.predictions import image_queries
 from exptrain.data.images.store import ImageStore
 from exptrain.data.images.transformed import Transformed
-from exptrain.data.images.transforms import Steps, Transform, built, transformed
-from exptrain.data.loading.generators import generators_of
+from exptrain.data.images.transforms import Pipelines, Steps, built, transformed
 from exptrain.data.parts import find_parts
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
@@ -25,6 +24,7 @@ from exptrain.system.memory import memory_limit
 from exptrain.system.wording import listed
 
 REQUEST_FORMAT = "exptrain.export.formats.Images"
+GUESSES_TASK = True  # A run with its own step may ignore the labels.
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
 Color = Literal["auto", "gray", "rgb"]
@@ -43,11 +43,13 @@ def read(
     transforms: Steps = None,
     cache_mb: Annotated[float, Field(ge=0, le=1e9)] | None = None,
     source: str | None = None,
+    train_transforms: Steps = None,
     *,
     task: str = "auto",
     fitted: Fitted | None = None,
 ) -> Data:
-    random_steps, steps = built(augment, "data.augment"), built(transforms, "data.transforms")
+    pipelines = Pipelines.of(augment, transforms, train_transforms)
+    steps = pipelines.evaluation
     notes: list[str] = []
     folders = find_parts(path, val_path, test_path, source, is_folder, notes)
     found = {part: _list_classes(folder, notes) for part, folder in folders.items()}
@@ -68,14 +70,14 @@ def read(
         room -= store.held_bytes
     if on_demand := sum(images.store.on_demand for images in sets.values()):
         notes.append(f"{on_demand:,} images do not fit data.cache_mb, and are decoded each time they are needed.")
-    _check_shapes(list(sets.values()), random_steps)
-    moments = saved_moments(fitted) if fitted else _fit(sets["train"], cut.train, notes)
+    check_transforms(list(sets.values()), pipelines)
+    moments = saved_moments(fitted) if fitted else fitted_moments(sets["train"], cut.train, notes)
 
-    plain = {part: images.finished(moments, []) for part, images in sets.items()}
+    plain = {part: images.finished(moments, steps) for part, images in sets.items()}
     _, val, test = cut.of(plain["train"], val=plain.get("val"), test=plain.get("test"))
-    train = Part(sets["train"].finished(moments, random_steps) if random_steps else plain["train"], cut.train)
+    trained = plain["train"] if pipelines.training is None else sets["train"].finished(moments, pipelines.training)
     fit = {"channels": channels, "size": size, "mean": moments[0].tolist(), "deviation": moments[1].tolist()}
-    return Data(train, val, test, task, classes, preprocessing=fit, notes=notes)
+    return Data(Part(trained, cut.train), val, test, task, classes, preprocessing=fit, notes=notes)
 
 
 def read_queries(
@@ -144,33 +146,3 @@ def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> t
     if color not in ("auto", "gray" if channels == 1 else "rgb") or (size and list(size) != saved):
         raise ConfigError("data.size and data.color are saved with the model, and cannot change after training.")
     return channels, (saved[0], saved[1]) if saved else None
-
-
-def _check_shapes(sets: list[Transformed], augment: list[Transform]) -> None:
-    """Refuses random steps in `data.transforms`, and steps that give images of different shapes."""
-    first = sets[0]
-    generators = generators_of(first.steps).values()
-    before = [generator.state() for generator in generators]
-    shape = list(first.pixels(0).shape)
-    if before != [generator.state() for generator in generators]:
-        raise ConfigError("data.transforms also applies to validation and testing. Move random steps to data.augment.")
-    checks = [(images, "data.transforms") for images in sets if not images.store.size]
-    checks += [(replace(first, steps=augment + first.steps), "data.augment")] if augment else []
-    for images, key in checks:
-        for row in range(1 if images.store.size else len(images)):
-            if (other := list(images.pixels(row).shape)) != shape:
-                raise ConfigError(
-                    f"With {key}, {images.store.name(row)} gets the shape {other}, but {first.store.name(0)} is "
-                    f"scored at {shape}. Set data.size, or end data.transforms with a step such as CenterCrop."
-                )
-
-
-def _fit(images: Transformed, rows: Tensor, notes: list[str]) -> tuple[Tensor, Tensor]:
-    first = images.pixels(int(rows[0]))
-    if first.dtype != torch.uint8:
-        notes.append("data.transforms ends in floating point, so its values are not standardised.")
-        return images.moments
-    batches = rows.split(max(2**22 // first.numel(), 1))
-    if images.steps or images.store.on_demand:
-        return channel_moments(torch.stack([*map(images.pixels, some.tolist())]) for some in batches)
-    return channel_moments(images.store.stacked()[some] for some in batches)

@@ -4,7 +4,7 @@ import gzip
 import math
 import zlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from exptrain.data.base import Data, Fitted
 from exptrain.data.images.built_in import built_in_queries, labelled_images
 from exptrain.data.images.download import download
 from exptrain.data.images.pixels import Labelled
+from exptrain.data.images.transforms import Pipelines, Steps
 from exptrain.data.paths import download_folder, existing
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 
 REQUEST_FORMAT = "exptrain.export.formats.Images"
+GUESSES_TASK = True  # A run with its own step may ignore the labels.
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
@@ -28,8 +30,11 @@ def read(
     name: Literal["MNIST", "FashionMNIST"],
     path: str | None = None,
     fitted: Fitted | None = None,
-    augment: Any = None,
+    augment: Steps = None,
+    transforms: Steps = None,
+    train_transforms: Steps = None,
 ) -> Data:
+    pipelines = Pipelines.of(augment, transforms, train_transforms)
     if path is not None:
         files = _find(existing(path), name)
     else:
@@ -38,11 +43,13 @@ def read(
     if not files:
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
-    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, augment)
+    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, pipelines)
 
 
-def read_queries(source: str, output: Path, fitted: Fitted, *, collate: bool = True) -> Queries:
-    return built_in_queries(source, output, fitted, collate, channels=1, side=28)
+def read_queries(
+    source: str, output: Path, fitted: Fitted, transforms: Steps = None, *, collate: bool = True
+) -> Queries:
+    return built_in_queries(source, output, fitted, collate, channels=1, side=28, transforms=transforms)
 
 
 def _find(root: Path, name: str) -> list[Path] | None:

@@ -75,6 +75,24 @@ def test_transforms_get_the_original_and_may_choose_their_own_scale():
     assert samples(read(size=(4, 6), color="gray").val).shape[1:] == (1, 4, 6)
 
 
+def test_training_has_its_own_transforms():
+    write_pets(sizes=[(8, 10), (90, 70)])
+    v1 = torchvision.transforms
+    for_evaluation = [v1.Resize(8), v1.CenterCrop(6), v1.ToTensor()]
+    for_training = [v1.RandomResizedCrop(6), v1.ToTensor(), v1.RandomErasing(1.0)]
+    data = read(transforms=for_evaluation, train_transforms=for_training)
+    for part, steps in ((data.train, for_training), (data.val, for_evaluation), (data.test, for_evaluation)):
+        theirs = torchvision.datasets.ImageFolder("pets", v1.Compose(steps))
+        torch.manual_seed(0)
+        expected = torch.stack([theirs[row][0] for row in part.rows])
+        torch.manual_seed(0)
+        torch.testing.assert_close(samples(part), expected)
+    with pytest.raises(ConfigError, match="End both in ToTensor"):
+        read(transforms=for_evaluation, train_transforms=for_training[:1])
+    with pytest.raises(ConfigError, match=r"With data\.train_transforms, .* gets the shape"):
+        read(transforms=for_evaluation, train_transforms=[v1.RandomCrop(4), v1.ToTensor()])
+
+
 def test_files_are_read_as_a_viewer_shows_them():
     Image.fromarray(NOISE.astype(np.uint16) * 257).save("deep.png")
     Image.fromarray(NOISE).convert("P").save("palette.gif")
@@ -134,7 +152,15 @@ def test_augmentation_is_the_same_at_any_number_of_workers():
     assert_close(train(*same, "strategy=ddp_cpu", "loader.workers=1").weights(), train(*same).weights())
 
 
-@pytest.mark.parametrize("more", [[], ["task=binary", "strategy=pool"], ["data.transforms=[{CenterCrop:6}]"]])
+@pytest.mark.parametrize(
+    "more",
+    [
+        [],
+        ["task=binary", "strategy=pool"],
+        ["data.transforms=[{CenterCrop:6}]"],
+        ["data.transforms=[{CenterCrop:6}]", "data.train_transforms=[{RandomCrop:6}]"],
+    ],
+)
 def test_predict_and_evaluate_repeat_the_summary(more, capsys):
     write_pets("pets/train", classes=COLOURS[:2])
     write_pets("pets/test", 20, COLOURS[:2])

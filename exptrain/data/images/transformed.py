@@ -55,9 +55,9 @@ class Transformed(Seeded):
     def pixels(self, row: int) -> Tensor:
         return transformed(self.store.image(row), self.steps, self.store.name(row))
 
-    def finished(self, moments: tuple[Tensor, Tensor], augment: list[Transform]) -> Dataset[Any]:
-        if augment or self.steps or self.store.on_demand:
-            return replace(self, steps=augment + self.steps, moments=moments)
+    def finished(self, moments: tuple[Tensor, Tensor], steps: list[Transform]) -> Dataset[Any]:
+        if steps or self.store.on_demand:
+            return replace(self, steps=steps, moments=moments)
         return Pixels((self.store.stacked(), self.labels), *moments)
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """From a decoded image to what the model takes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,22 @@ from exptrain.errors import ConfigError
 Steps = list[Any] | Callable[..., Any] | str | None
 """As the config gives them: one step or a list, each built from a `_target_`, or the name of a class."""
 Transform = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Pipelines:
+    """The steps for validation, testing and predicting, and those for training if they differ."""
+
+    evaluation: list[Transform]
+    training: list[Transform] | None
+    training_key: str
+
+    @classmethod
+    def of(cls, augment: Steps, transforms: Steps, train_transforms: Steps) -> "Pipelines":
+        first, evaluation = built(augment, "data.augment"), built(transforms, "data.transforms")
+        if train_transforms is None:
+            return cls(evaluation, first + evaluation if first else None, "data.augment")
+        return cls(evaluation, first + built(train_transforms, "data.train_transforms"), "data.train_transforms")
 
 
 def built(steps: Steps, key: str) -> list[Transform]:

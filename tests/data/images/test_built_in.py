@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from exptrain.config.settings import Split
 from exptrain.data import cifar10, mnist
+from exptrain.data.base import Fitted
 from exptrain.data.loading.batches import BatchReader
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -40,6 +42,25 @@ def test_idx_files_are_scaled_by_the_training_part_alone(inside, suffix, pack):
     np.testing.assert_allclose(images[:, 0], expected, atol=1e-5)
     assert labels.tolist() == list(range(10))
     assert len(data.test) == 30
+
+
+def test_training_and_evaluation_have_their_own_transforms():
+    write_idx(Path("copy"))
+    data = mnist.read(
+        splitter(),
+        "MNIST",
+        "copy",
+        transforms=[{"CenterCrop": 20}],
+        train_transforms=[{"CenterCrop": 20}, {"RandomHorizontalFlip": 1.0}],
+    )
+    cropped = IMAGES[:, 4:24, 4:24]
+    expected = (cropped - cropped[:20].mean()) / cropped[:20].std()
+    np.testing.assert_allclose(data.train.dataset[0][0][0], expected[0, :, ::-1], atol=1e-5)
+    np.testing.assert_allclose(data.val.dataset[20][0][0], expected[20], atol=1e-5)
+    Image.fromarray(IMAGES[20]).save("new.png")
+    fitted = Fitted(data.task, data.classes, data.preprocessing)
+    [batch] = mnist.read_queries("new.png", Path("out.csv"), fitted, [{"CenterCrop": 20}]).inputs
+    np.testing.assert_allclose(batch[0, 0], expected[20], atol=1e-5)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
