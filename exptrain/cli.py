@@ -201,6 +201,7 @@ def export(parser: Parser, words: list[str]) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for predict")
     parser.add_argument("--output", "-o", type=Path, help="the model's folder; default: DIR/model")
     parser.add_argument("--register", metavar="NAME", help="also add it to MLflow's registry, as a new version")
+    parser.add_argument("--example", metavar="INPUT", type=Path, help="try it on this; default: the run's data")
     parser.add_argument("--code", metavar="PATH", type=Path, action="append", default=[], help="include this too")
     parser.add_argument("--uri", help="the store; default: the run's own")
     options = parser.parse_intermixed_args(words)
@@ -208,7 +209,7 @@ def export(parser: Parser, words: list[str]) -> None:
     from exptrain.storage.folder import RunFolder
     from exptrain.tracking.models import publish
 
-    model, notes = export(options.folder, options.overrides, options.output, options.code)
+    model, notes = export(options.folder, options.overrides, options.output, options.code, options.example)
     print(f"Wrote {model}", *notes, sep="\n")
     folder = RunFolder.open(options.folder)
     if options.register or options.uri or folder.summary()["mlflow"]["tracking_uri"]:

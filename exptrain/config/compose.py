@@ -23,7 +23,7 @@ from exptrain.config.resolved import Config, resolve
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
 
-_ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples"}
+_ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples", "data.prepare"}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from exptrain.config.settings import Count
+from exptrain.config.targets import locate
 from exptrain.data.arrays import predictions
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.custom_queries import read_queries as read_queries
+from exptrain.data.custom_queries import sample_record
 from exptrain.data.labels import as_codes, as_label, find_classes, guess_task, read_labels, relabelled
 from exptrain.data.loading.spool import Spool
 from exptrain.data.split import Splitter
@@ -31,8 +33,15 @@ def read(
     ignored_label: int = -100,
     cache: bool = False,
     max_samples: Count | None = None,
+    prepare: Any = None,
+    encoding: str | None = None,
 ) -> Data:
-    """`cache` is only validated here. The cache is filled later, once the samples are known not to be random."""
+    """`cache` is only validated here. The cache is filled later, once the samples are known not to be random.
+
+    `prepare` and `encoding` are for predicting. A mistake in the former's name shows now, not after training.
+    """
+    if prepare is not None and not callable(prepare):
+        locate(str(prepare), "data.prepare")
     notes: list[str] = []
 
     def usable(given: Any, key: str) -> Any:
@@ -133,7 +142,7 @@ def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, str], 
     sample = dataset[0]
     value = sample[0] if isinstance(sample, tuple | list) and sample else None
     if not isinstance(value, torch.Tensor | np.ndarray):
-        return _first_target(sample), {}
+        return _first_target(sample), sample_record(sample)
     is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else value.dtype.kind == "f"
     return _first_target(sample), predictions.input_record(value.shape, is_float, is_fixed=shape_is_fixed)
 

@@ -10,9 +10,15 @@ Its further arguments are filled from the run's `data.*` keys of the same names.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class WholeBatch(NamedTuple):
+    """A batch as training had it, perhaps with targets. `predict` picks from it what the model takes."""
+
+    batch: Any
 
 
 @dataclass(frozen=True)

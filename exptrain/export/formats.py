@@ -4,12 +4,15 @@ Serving thus runs the code of `exptrain predict`. A reader names its class here 
 """
 
 import io
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
 
 from exptrain.config import targets
@@ -36,6 +39,9 @@ class RequestFormat:
 
     def example(self) -> Any:
         """Any valid request, or None."""
+
+    def request_of(self, sample: Any) -> Any:
+        """The request for a sample of the run's data, or None if a request holds something rawer."""
 
     def write(self, request: Any, source: Path) -> None:
         raise NotImplementedError
@@ -99,6 +105,10 @@ class Arrays(RequestFormat):
         shape, field = self.saved.get("input_shape") or self.saved.get("example_shape"), self.fields()
         return np.zeros((2, *(shape or ())), field.dtype) if field else None
 
+    def request_of(self, sample: Any) -> Any:
+        value = sample[0] if isinstance(sample, tuple | list) else sample
+        return np.asarray(value)[None] if isinstance(value, torch.Tensor | np.ndarray) else None
+
     def write(self, request: Any, source: Path) -> None:
         np.save(source, np.asarray(request), allow_pickle=False)
 
@@ -112,6 +122,54 @@ class ArraysInPlaceOfFiles(Arrays):
 
     def data_overrides(self) -> dict[str, Any]:
         return {"_target_": "exptrain.data.custom.read"}
+
+
+class JsonLines(RequestFormat):
+    """For inputs that are not one array. Their predictions may differ in shape, which only a `.pt` file holds."""
+
+    source_name, output_name = "input.jsonl", "predictions.pt"
+
+    def data_overrides(self) -> dict[str, Any]:
+        return {"encoding": "utf-8"}
+
+    def inputs_of(self, request: Any) -> Any:
+        raise NotImplementedError
+
+    def write(self, request: Any, source: Path) -> None:
+        source.write_text("".join(json.dumps(one, default=_as_list) + "\n" for one in self.inputs_of(request)))
+
+    def read(self, output: Path) -> Any:
+        written = torch.load(output, weights_only=True)
+        return {name: _as_arrays(written[name]) for name in ("prediction", "probabilities") if name in written}
+
+
+class RawInputs(JsonLines):
+    """What `data.prepare` takes."""
+
+    def fields(self) -> list[RequestColumn]:
+        return [RequestColumn("input", "any")]
+
+    def inputs_of(self, request: Any) -> Any:
+        return request["input"]
+
+
+class DictSamples(JsonLines):
+    """Rows with the entries of the data set's samples, or a dict of columns."""
+
+    def fields(self) -> None:
+        """None, since which entries the model needs is known only to its `forward`."""
+
+    def request_of(self, sample: Any) -> Any:
+        return [dict(sample)]
+
+    def inputs_of(self, request: Any) -> Any:
+        if isinstance(request, pd.DataFrame):
+            return request.to_dict("records")
+        if not isinstance(request, Mapping):
+            return request
+        if len({len(column) if hasattr(column, "__len__") else None for column in request.values()} - {None}) != 1:
+            raise ConfigError("Each entry of the request needs one value for each input.")
+        return [dict(zip(request, row, strict=True)) for row in zip(*request.values(), strict=True)]
 
 
 class Images(RequestFormat):
@@ -152,12 +210,26 @@ class Trees(RequestFormat):
 
 
 def request_format(run: SavedRun) -> RequestFormat:
+    if run.prepare or run.has_dict_samples:
+        return RawInputs(run) if run.prepare else DictSamples(run)
     if not (name := run.reader_attribute("REQUEST_FORMAT")):
         raise ConfigError(
             f"{run.reader} sets no REQUEST_FORMAT, so it cannot be served. Set it, or use exptrain.load()."
         )
     with run.users_modules():
         return targets.locate(name, f"{run.reader}.REQUEST_FORMAT")(run)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ConfigError(f"A request cannot hold a {type(value).__name__}. Send text or numbers for data.prepare.")
+    return value.tolist()
+
+
+def _as_arrays(values: Any) -> Any:
+    """One array, or a list with one for each input if their shapes differ."""
+    is_ragged = len({np.shape(value) for value in values}) > 1
+    return [np.asarray(value) for value in values] if is_ragged else np.asarray(values)
 
 
 def _as_text(cell: Any, mark: str) -> str:

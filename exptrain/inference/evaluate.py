@@ -22,7 +22,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
         raise ConfigError("This run got its data from Python, so no command can read it again.")
     model, settings = run.best_model(), _settings_for_testing(run)
     with run.users_modules(), contextlib.chdir(run.folder.home()):
-        job = build_job(settings, {"model": model}, run.fitted)
+        job = build_job(settings, {"model": model}, run.saved_fit)
         if not len(job.data.test):
             raise ConfigError("This run has no test part. Name new data with data.path=….")
         # If the run's own file has changed, splitting it again would put training samples into the test part.

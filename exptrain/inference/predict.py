@@ -4,14 +4,10 @@ import glob
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from exptrain.config import targets
-from exptrain.data.loading.batches import cast
 from exptrain.errors import ConfigError
+from exptrain.inference.forward import prediction_for
 from exptrain.inference.saved_run import SavedRun
-from exptrain.training.job import dtype_of
 
 
 def predict(run: SavedRun, source: str, output: Path) -> tuple[int, list[str]]:
@@ -21,26 +17,31 @@ def predict(run: SavedRun, source: str, output: Path) -> tuple[int, list[str]]:
     named = [Path(match).resolve() for match in (source, *glob.glob(source, recursive=True))]  # noqa: PTH207
     if output.exists() and any(output.resolve().is_relative_to(path) for path in named):
         raise ConfigError(f"--output {output} would overwrite the input, or a file in it. Choose another name.")
+    run = run.for_input(source)
     notes, model = check_can_predict(run), run.model
     spec = data_keys_for_predicting(run) | {"_target_": f"{run.reader}.read_queries"}
     offered = {"source": source, "output": output, "fitted": run.fitted, "collate": run.settings.loader.collate}
+    offered |= {"prepare_sample": run.prepare, "collate_fn": run.collate_fn}
     with run.users_modules():
         request = targets.build(spec, "data", **offered)
-        with targets.blamed_on(f"Predicting from {source}"), torch.no_grad():
-            outputs = (model(cast(inputs, dtype_of(run.settings))) for inputs in request.inputs)
-            count = request.write(_prediction(run, each) for each in outputs)
+        with targets.blamed_on(f"Predicting from {source}"):
+            count = request.write(prediction_for(run, inputs) for inputs in request.inputs)
     return count, notes + run.notes_on_source(model) + request.notes
 
 
 def check_can_predict(run: SavedRun) -> list[str]:
     """Returns notes for the user."""
-    if run.settings.loader.collate_fn:
+    if run.settings.loader.collate_fn and not (run.prepare or run.has_dict_samples):
+        whole_samples = "Name a function that makes whole samples with data.prepare=…. " * run.has_own_data
         raise ConfigError(
-            "This run's batches went through loader.collate_fn, which cannot be given inputs alone. If the inputs "
-            "will come as the model takes them, add loader.collate_fn=null. Otherwise use exptrain.load()."
+            "This run's batches went through loader.collate_fn, which cannot be given inputs alone. "
+            f"{whole_samples}If the inputs will come as the model takes them, add loader.collate_fn=null. "
+            "Otherwise use exptrain.load()."
         )
     if run.task_is_a_guess and run.settings.task.kind == "auto" and run.fitted.task == "classification":
         return ["The model's outputs are read as class scores. For plain values, add task.kind=regression."]
+    if run.task_is_a_guess and run.settings.task.kind == "auto" and run.settings.task.phases:
+        return ["The model's outputs are written as they are. For labels, add task.kind=classification."]
     return []
 
 
@@ -50,13 +51,3 @@ def data_keys_for_predicting(run: SavedRun) -> dict[str, Any]:
         raise ConfigError(f"{run.reader} has no read_queries function, so it cannot predict. Use exptrain.load().")
     wanted = targets.parameters_of(read_queries).keys() - {"source", "output", "fitted"}
     return {name: value for name, value in run.settings.data.items() if name in wanted}
-
-
-def _prediction(run: SavedRun, outputs: Any) -> Tensor:
-    """Probabilities if the task has classes, and else the model's own output."""
-    output, task = outputs[0] if isinstance(outputs, tuple | list) else outputs, run.fitted.task
-    if task == "classification" and output.ndim == 1:
-        output = output[None]
-    if run.settings.task.outputs == "probabilities" or task not in ("classification", "binary"):
-        return output
-    return output.softmax(1) if task == "classification" else output.sigmoid()

@@ -5,7 +5,7 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,14 @@ from exptrain.config import targets
 from exptrain.config.amend import amend
 from exptrain.config.overrides import Override
 from exptrain.data.base import Fitted
+from exptrain.data.custom_queries import ARRAY_SUFFIXES
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder
 from exptrain.training import storable
 from exptrain.training.job import in_precision
 from exptrain.training.prepare.source import notes_on_changes, source_checksums
+
+_OWN_DATA = "exptrain.data.custom"
 
 
 class SavedRun:
@@ -32,6 +35,7 @@ class SavedRun:
         self.settings = self.config.settings
         if self.settings.trainer.precision == "auto":
             self.settings = self.settings.changed("trainer", precision=self.folder.summary()["precision"])
+        self._overrides = overrides
         self.overridden = {Override.parse(word).key for word in overrides}
         if "trainer.device" in self.overridden and self.settings.trainer.device == "cuda":
             raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")
@@ -40,7 +44,37 @@ class SavedRun:
     @property
     def reader(self) -> str:
         """The name of the module that read the data."""
-        return str(self.settings.data.get("_target_", "exptrain.data.custom.read")).rpartition(".")[0]
+        return str(self.settings.data.get("_target_", f"{_OWN_DATA}.read")).rpartition(".")[0]
+
+    @property
+    def has_own_data(self) -> bool:
+        return self.reader == _OWN_DATA
+
+    @property
+    def has_dict_samples(self) -> bool:
+        return self.has_own_data and "entries" in self.fitted.preprocessing
+
+    def for_input(self, source: str | Path) -> "SavedRun":
+        """With its own step, a run on images may have a model that takes other arrays, as a generator takes noise."""
+        reads_images = self.reader_attribute("REQUEST_FORMAT") == "exptrain.export.formats.Images"
+        if self.task_is_a_guess and reads_images and Path(source).suffix.lower() in ARRAY_SUFFIXES:
+            return SavedRun(self.folder.path, [*self._overrides, f"data._target_={_OWN_DATA}.read"])
+        return self
+
+    @functools.cached_property
+    def prepare(self) -> Callable[[Any], Any] | None:
+        """Built once, since it may load a tokenizer."""
+        return self._function(self.settings.data.get("prepare"), "data.prepare") if self.has_own_data else None
+
+    @functools.cached_property
+    def collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        function = self._function(self.settings.loader.collate_fn, "loader.collate_fn")
+        asks = function and "training" in targets.parameters_of(function)
+        return functools.partial(function, training=False) if function and asks else function
+
+    def _function(self, named: Any, key: str) -> Callable[..., Any] | None:
+        with self.users_modules():
+            return targets.callable_of(named, key) if named else None
 
     def reader_attribute(self, name: str) -> Any:
         """What the reader's module declares under this name, or None."""
@@ -49,14 +83,23 @@ class SavedRun:
 
     @property
     def task_is_a_guess(self) -> bool:
-        """With its own `task.step`, training never used the task that the reader guessed, which may be wrong."""
-        return bool(self.settings.task.step and self.reader_attribute("GUESSES_TASK"))
+        """With its own step, training never used the task that the reader guessed, which may be wrong."""
+        return bool(self.settings.task.has_own_step and self.reader_attribute("GUESSES_TASK"))
+
+    @property
+    def saved_fit(self) -> Fitted:
+        """As the reader fitted it, whatever the model's outputs are now read as."""
+        return Fitted(self._saved["task"], self._saved["classes"], self._saved["data"])
 
     @functools.cached_property
     def fitted(self) -> Fitted:
-        if self.task_is_a_guess and self.settings.task.kind == "regression":
-            return Fitted("regression", None, self._saved["data"])
-        return Fitted(self._saved["task"], self._saved["classes"], self._saved["data"])
+        # Phases mostly train a generator, whose outputs are no class scores.
+        kind = (
+            "regression" if self.settings.task.phases and self.settings.task.kind == "auto" else self.settings.task.kind
+        )
+        if self.task_is_a_guess and kind not in ("auto", self._saved["task"]):
+            return Fitted(kind, None, self._saved["data"])
+        return self.saved_fit
 
     @functools.cached_property
     def model(self) -> nn.Module:

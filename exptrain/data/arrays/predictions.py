@@ -38,16 +38,32 @@ def queries(
 ) -> Queries:
     """`names` tell the samples apart; without them, their row numbers do."""
     prediction_table.check_output(output, OUTPUT_SUFFIXES)
-    shape, counts = fitted.preprocessing.get("input_shape"), []
+    shape = fitted.preprocessing.get("input_shape")
 
-    def inputs() -> Iterator[Tensor]:
+    def inputs() -> Iterator[tuple[Tensor, int | None]]:
         for batch in batches:
             tensor = torch.from_numpy(np.array(batch if shape is None else batch.reshape(len(batch), *shape)))
             if fitted.preprocessing.get("float_inputs") and not tensor.is_floating_point():
                 tensor = tensor.double()
-            for piece in [tensor] if collate else tensor:
-                counts.append(len(tensor) if collate else None)
-                yield piece
+            yield from [(tensor, len(tensor))] if collate else ((sample, None) for sample in tensor)
+
+    return counted_queries(inputs(), output, fitted, names, notes)
+
+
+def counted_queries(
+    counted: Iterable[tuple[Any, int | None]],
+    output: Path,
+    fitted: Fitted,
+    names: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> Queries:
+    """`counted` holds each batch with its number of samples, or each single sample with None."""
+    counts = []
+
+    def inputs() -> Iterator[Any]:
+        for batch, count in counted:
+            counts.append(count)
+            yield batch
 
     def write(predicted: Iterable[Tensor]) -> int:
         pieces = (_by_sample(prediction.numpy(), counts.pop()) for prediction in predicted)
