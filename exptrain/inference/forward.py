@@ -22,6 +22,8 @@ def prediction_for(run: SavedRun, inputs: Any) -> Tensor:
     output, task = prediction_of(outputs, run.settings.task.prediction_key), run.fitted.task
     if task == "classification" and output.ndim == 1:
         output = output[None]
+    if task == "classification" and isinstance(inputs, WholeBatch) and _scores_each_token(output, inputs.batch):
+        output = output.movedim(2, 1)
     if run.settings.task.outputs == "probabilities" or task not in ("classification", "binary"):
         return output
     return output.softmax(1) if task == "classification" else output.sigmoid()
@@ -33,8 +35,19 @@ def _output_for_batch(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         keywords = {name: value for name, value in batch.items() if takes_any or name in parameters}
-        return call(model, keywords or batch, as_keywords=bool(keywords))
+        output = call(model, keywords or batch, as_keywords=bool(keywords))
+        has_loss = type(output) is tuple and len(output) > 1 and getattr(output[0], "ndim", None) == 0
+        return output[1:] if has_loss else output
     if isinstance(batch, tuple | list):
         needed = sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters.values())
         return model(*batch[: max(needed, 1)])
     return model(batch)
+
+
+def _scores_each_token(output: Tensor, batch: Any) -> bool:
+    """Hugging Face's models put the classes last, and the readers' writers expect them in dimension 1."""
+    if output.ndim != 3 or not isinstance(batch, Mapping):
+        return False
+    return any(
+        isinstance(v, Tensor) and not v.is_floating_point() and v.shape == output.shape[:2] for v in batch.values()
+    )
