@@ -50,6 +50,10 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _as_spec(value: Any) -> Any:
+    return {"_target_": value} if isinstance(value, str) else value
+
+
 def as_patterns(value: Any) -> list[str]:
     """Takes one pattern or a list. Numbers become text, since they name the layers of a `Sequential`."""
     return [str(item) for item in _as_list(value)]
@@ -163,7 +167,7 @@ class Hooks(Section):
 
 class Task(Section):
     kind: Literal["auto", "classification", "binary", "regression", "restoration"]
-    loss: Spec | None
+    loss: Annotated[Spec | None, BeforeValidator(_as_spec)]
     step: Function | None
     outputs: Literal["logits", "probabilities"]
     metrics: dict[str, Function] | None = None

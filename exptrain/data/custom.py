@@ -1,19 +1,22 @@
 """The user's own data sets."""
 
+import copy
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from exptrain.config.settings import Count
+from exptrain.config.settings import Count, Split
 from exptrain.config.targets import locate
 from exptrain.data.arrays import predictions
 from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.custom_queries import read_queries as read_queries
 from exptrain.data.custom_queries import sample_record
 from exptrain.data.labels import as_codes, as_label, find_classes, guess_task, read_labels, relabelled
+from exptrain.data.loading.kinds import is_graph, target_of
 from exptrain.data.loading.spool import Spool
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
@@ -45,6 +48,7 @@ def read(
     notes: list[str] = []
 
     def usable(given: Any, key: str) -> Any:
+        given = [given] if is_graph(given) else given
         is_stream = isinstance(given, IterableDataset)
         return _usable(Spool(given, key, max_samples, split.settings.seed, notes) if is_stream else given, key)
 
@@ -54,6 +58,8 @@ def read(
     val, test = (None if one is None else usable(one, key) for one, key in ((val, "data.val"), (test, "data.test")))
     if max_samples and not any(isinstance(one, Spool) for one in (*members, val, test)):
         raise ConfigError("data.max_samples applies to an IterableDataset. For other data, set split.train.")
+    if len(train) == 1:
+        train, val, test = _parts_by_masks(train, val, test, split.settings, notes)
     groups = Groups.of_sizes([str(index) for index in range(len(members))], [len(member) for member in members])
     (label, guessed), record = isolated(lambda: _first_sample(train, model_needs_sizes))
     task = guessed if task == "auto" else task
@@ -66,6 +72,11 @@ def read(
         own_val=val is not None,
         own_test=test is not None,
     )
+    if val is not None and test is None and split.settings.test is None and len(cut.test):
+        notes.append(
+            f"There is no data.test, so {len(cut.test):,} samples of data.train are held out as the test part. "
+            "To train on them too, set split.test=0."
+        )
     datasets, classes = [train, val, test], fitted.classes if fitted else classes
     # A model of the user's own gets whole numbers as they are, as it would in plain PyTorch.
     must_scan = not fitted and classes is None and label is not None and (model_needs_sizes or isinstance(label, str))
@@ -91,12 +102,44 @@ REQUEST_FORMAT = "exptrain.export.formats.Arrays"
 GUESSES_TASK = True  # From the first sample, which says little if the run has its own `task.step`.
 
 
+def _parts_by_masks(train: Any, val: Any, test: Any, sizes: Split, notes: list[str]) -> tuple[Any, Any, Any]:
+    """One graph cannot be cut by rows. If it has masks, it is each part that is neither given nor sized."""
+    parts = {"train": train, "val": val, "test": test}
+    missing = [name for name in ("val", "test") if parts[name] is None and getattr(sizes, name) is None]
+    masks = isolated(lambda: [name for name in parts if is_graph(train[0]) and f"{name}_mask" in train[0]])
+    if "train" not in masks or not (missing := [name for name in missing if name in masks]):
+        return train, val, test
+    notes.append(
+        f"The data is one graph, which is also the {' and '.join(missing)} part. `part_mask` is each part's mask."
+    )
+    parts |= dict.fromkeys(missing, train)
+    train, val, test = (None if part is None else MaskedGraphs(part, name) for name, part in parts.items())
+    return train, val, test
+
+
+class MaskedGraphs:
+    """Graphs that have one part's mask as `part_mask`, since a step cannot tell validation from testing."""
+
+    def __init__(self, graphs: Any, part: str) -> None:
+        self.graphs, self.mask = graphs, f"{part}_mask"
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def __getitem__(self, row: int) -> Any:
+        graph = copy.copy(self.graphs[row])
+        for store in (store for store in graph.stores if self.mask in store):
+            store.part_mask = store[self.mask]
+        return graph
+
+
 def _is_list_of_sets(value: Any) -> bool:
     """A plain list may also be a data set itself: of pairs, or of dicts."""
-    is_sample = (tuple, list, dict, torch.Tensor, np.ndarray)
+    is_sample = (tuple, list, Mapping, torch.Tensor, np.ndarray)
     items = value if isinstance(value, list) else []
     return bool(items) and all(
-        isinstance(item, IterableDataset) or (_is_set(item) and not isinstance(item, is_sample)) for item in items
+        isinstance(item, IterableDataset) or (_is_set(item) and not isinstance(item, is_sample) and not is_graph(item))
+        for item in items
     )
 
 
@@ -105,6 +148,10 @@ def _is_set(value: Any) -> bool:
 
 
 def _usable(dataset: Any, key: str) -> Any:
+    if isinstance(dataset, dict) and type(dataset).__module__.startswith("datasets."):
+        raise ConfigError(
+            f"{key} holds the splits {list(dataset)}. Choose one, as with {key}.split={next(iter(dataset))}."
+        )
     if isinstance(dataset, dict | str):
         raise ConfigError(f"{key} needs a class to build, such as {key}._target_=mine.Signals.")
     if not _is_set(dataset):
@@ -149,7 +196,13 @@ def _first_sample(dataset: Any, shape_is_fixed: bool) -> tuple[tuple[Any, str], 
 
 def _first_target(sample: Any) -> tuple[Any, str]:
     """The target's label, if it is one, and the task that its type suggests."""
-    target = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
+    target = target_of(sample)
+    if isinstance(sample, Mapping) or is_graph(sample):
+        if target is None and "input_ids" in sample:  # A language model's collator makes the labels.
+            return None, "classification"
+        while isinstance(target, list) and target:
+            target = target[0]
+        return None, _first_target((None, target))[1]  # Without a label, they are mapped only if data.classes asks.
     if isinstance(target, torch.Tensor):
         typed = 0.0 if target.is_floating_point() or target.is_complex() else 0
     else:

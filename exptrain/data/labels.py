@@ -1,7 +1,8 @@
 """Class labels: reading them from a data set, and one mapping from them to outputs for all parts."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from exptrain.data.base import Batched, Tensors, samples_of
+from exptrain.data.loading.kinds import is_graph, label_key, target_of
 from exptrain.errors import ConfigError
 from exptrain.system.process import isolated
 
@@ -75,8 +77,13 @@ class Relabelled(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, row: int) -> tuple[Any, int]:
-        [(value, target)] = samples_of(self.dataset, [row])
+    def __getitem__(self, row: int) -> Any:
+        [sample] = samples_of(self.dataset, [row])
+        if isinstance(sample, Mapping):
+            return {**sample, label_key(sample): self.place(as_label(target_of(sample)), row)}
+        if is_graph(sample):
+            return copy.copy(sample).update({"y": torch.tensor([self.place(as_label(target_of(sample)), row)])})
+        value, target = sample
         return value, self.place(as_label(target), row)
 
     def place(self, label: Any, row: int) -> int:
@@ -102,4 +109,5 @@ def _targets_of(dataset: Any) -> Iterable[Any]:
         return list(dataset.targets)
     if isinstance(dataset, Batched):
         return (target for rows in torch.arange(len(dataset)).split(1024) for target in dataset.batch(rows)[-1].numpy())
-    return (dataset[row][-1] for row in range(len(dataset)))
+    samples = (dataset[row] for row in range(len(dataset)))
+    return (target_of(one) if isinstance(one, Mapping) or is_graph(one) else one[-1] for one in samples)

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from exptrain.data.base import Data
+from exptrain.data.loading.kinds import is_graph, target_of
 from exptrain.errors import ConfigError
+from exptrain.tasks.calling import prediction_of
 
 Tally = dict[str, Any]
 """Sums over some samples. Tallies add up key by key, so metrics are exact however the samples are shared out."""
+FITTING = "usual metrics"
+"""The key in a tally of what usual_metrics.py adds up."""
 Observer = Callable[[Tensor, Tensor], None]
 """Is called with the predictions and the targets of each batch that is evaluated."""
 
@@ -46,6 +50,9 @@ class Task:
     """The metrics, and whether the best of each is its minimum or its maximum."""
 
     position = Position()
+    prediction_key: str | None = None
+    for_dicts: "Task | None" = None
+    """Takes the batches that are dicts. A collate function decides that, so only a batch tells."""
 
     def __init__(self, data: Data, loss: Callable[..., Tensor] | None, *, probabilities: bool, batched: bool) -> None:
         self.data, self.probabilities, self.batched = data, probabilities, batched
@@ -66,17 +73,26 @@ class Task:
 
     def loss(self, model: nn.Module, batch: Any, count: int) -> Loss:
         """The loss on a batch of `count` samples."""
-        return Loss(*self.compare(*self.predict(model, batch), count))
+        if self.for_dicts and isinstance(batch, Mapping):
+            return self.for_dicts.loss(model, batch, count)
+        prediction, target = self.predict(model, batch)
+        return Loss(*self.compare(prediction, target, self._items(batch, target, count)))
 
     def measure(self, model: nn.Module, batch: Any, count: int, observer: Observer | None = None) -> Tally:
+        if self.for_dicts and isinstance(batch, Mapping):
+            return self.for_dicts.measure(model, batch, count, observer)
         prediction, target = self.predict(model, batch)
+        return self.score(prediction, target, self._items(batch, target, count), observer)
+
+    def score(self, prediction: Tensor, target: Tensor, count: int, observer: Observer | None) -> Tally:
         if observer:
             observer(*self.for_user_metrics(prediction.cpu(), target.cpu()))
         loss, weight = self.compare(prediction, target, count)
         return {"loss": self.total(loss.item(), weight), "weight": weight, **self.tally(prediction, target)}
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        return {"loss": ratio(tally["loss"], tally["weight"]), **self.summarize(tally)}
+        task = self.for_dicts if self.for_dicts and FITTING in tally else self
+        return {"loss": ratio(tally["loss"], tally["weight"]), **task.summarize(tally)}
 
     def total(self, loss: float, weight: float) -> float:
         """A loss as a sum. A mean over no weight is NaN, and adds nothing."""
@@ -104,17 +120,17 @@ class Task:
 
     def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise ConfigError("Each sample must be a pair (input, target). For other samples, set task.step.")
+            if self.for_dicts and isinstance(batch, Mapping):
+                return self.for_dicts.predict(model, batch)
+            batch = _graph_and_target(batch)
         prediction = model(batch[0])
-        if isinstance(prediction, tuple | list):
-            prediction = prediction[0]
-        if not isinstance(prediction, Tensor):
-            raise ConfigError(f"The model returned a {type(prediction).__name__}, not a tensor. Set task.step.")
+        if self.prediction_key or not isinstance(prediction, Tensor):
+            prediction = prediction_of(prediction, self.prediction_key)
         if prediction.dtype == torch.bfloat16:
             prediction = prediction.float()
         target = batch[1]
         if not isinstance(target, Tensor):
-            target = _as_tensor(target, self.batched).to(prediction.device)
+            target = as_tensor(target, self.batched).to(prediction.device)
         return self.align(prediction, target)
 
     def compare(self, prediction: Tensor, target: Tensor, count: int) -> tuple[Tensor, float]:
@@ -122,6 +138,20 @@ class Task:
         if loss.numel() != 1:
             raise ConfigError(f"task.loss gave {loss.numel()} values, not one. Use reduction=mean or sum.")
         return loss, count if self.sums else self.weight(target, count)
+
+    def _items(self, batch: Any, target: Tensor, count: int) -> int:
+        """What a mean loss is over. Graphs may have a target for each node."""
+        return len(target) if not isinstance(batch, tuple | list) and self.batched and not self.sums else count
+
+
+def _graph_and_target(batch: Any) -> tuple[Any, Any]:
+    if not is_graph(batch) or target_of(batch) is None:
+        raise ConfigError(
+            "Each sample must be a pair (input, target), a dict, or a graph with `y`. For other samples, set task.step."
+        )
+    if "train_mask" in batch:
+        raise ConfigError("The graph has masks. Set task.step to a function that takes the loss of the masked nodes.")
+    return batch, batch.y
 
 
 def ratio(total: float, weight: float) -> float:
@@ -147,10 +177,10 @@ def matched(prediction: Tensor, target: Tensor, *, batched: bool) -> tuple[Tenso
     return prediction, target.to(prediction.dtype)
 
 
-def _as_tensor(target: Any, batched: bool) -> Tensor:
+def as_tensor(target: Any, batched: bool) -> Tensor:
     # Collating samples whose target is a list gives a tensor for each place in the list.
     if batched and isinstance(target, list | tuple) and all(isinstance(item, Tensor | list) for item in target):
-        return torch.stack([item if isinstance(item, Tensor) else _as_tensor(item, True) for item in target], 1)
+        return torch.stack([item if isinstance(item, Tensor) else as_tensor(item, True) for item in target], 1)
     try:
         return torch.from_numpy(np.asarray(target))
     except (TypeError, ValueError):

@@ -1,10 +1,12 @@
 """Calling a model on a sample's inputs, and finding the prediction in what it returns."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from exptrain.config.targets import parameters_of
 from exptrain.errors import ConfigError, suggest
 
 _USUAL_KEYS = ("logits", "out")
@@ -13,7 +15,25 @@ _USUAL_KEYS = ("logits", "out")
 
 def call(model: Callable[..., Any], inputs: Any, as_keywords: bool) -> Any:
     """`as_keywords` is for a sample that is itself a dict. A dict that is the input half of a pair goes in whole."""
-    return model(**inputs) if as_keywords else model(inputs)
+    if not as_keywords:
+        return model(inputs)
+    named, takes_any = _keywords_of(getattr(type(model), "forward", None))
+    if "label" in inputs and "labels" not in inputs and "labels" in named and "label" not in named:
+        inputs = {"labels" if name == "label" else name: value for name, value in inputs.items()}
+    taken = {name: value for name, value in inputs.items() if takes_any or name in named}
+    if not taken:
+        raise ConfigError(
+            f"A sample that is a dict goes in as keyword arguments, but the model takes none of {list(inputs)}. "
+            "To pass the dict whole, return a pair (dict, target), or set task.step."
+        )
+    return model(**taken)
+
+
+@functools.cache
+def _keywords_of(forward: Callable[..., Any] | None) -> tuple[frozenset[str], bool]:
+    """The names of its parameters, and whether it takes others too."""
+    parameters = parameters_of(forward) if callable(forward) else {}
+    return frozenset(parameters), not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def prediction_of(output: Any, key: str | None) -> Tensor:

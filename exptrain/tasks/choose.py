@@ -11,19 +11,10 @@ from exptrain.config.settings import Settings, Spec
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
 from exptrain.tasks.base import Task
-from exptrain.tasks.binary import Binary
-from exptrain.tasks.classification import Classification
+from exptrain.tasks.dict_batches import DictBatches
 from exptrain.tasks.phases import Phases
-from exptrain.tasks.regression import Regression
-from exptrain.tasks.restoration import Restoration
 from exptrain.tasks.step import UserStep
-
-TASKS: dict[str, type[Task]] = {
-    "classification": Classification,
-    "binary": Binary,
-    "regression": Regression,
-    "restoration": Restoration,
-}
+from exptrain.tasks.usual_metrics import TASKS
 
 
 def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
@@ -39,14 +30,17 @@ def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
     if chosen.step:
         if chosen.loss or probabilities:
             raise ConfigError("task.step computes the loss itself, so task.loss and task.outputs do not apply.")
-        return UserStep(data, targets.callable_of(chosen.step, "task.step"), probabilities=False, batched=batched)
+        step = targets.callable_of(chosen.step, "task.step")
+        return UserStep(data, step, probabilities=False, batched=batched, kind=chosen.kind)
     kind = data.task if chosen.kind == "auto" else chosen.kind
     if probabilities and kind in ("regression", "restoration"):
         raise ConfigError(f"task.outputs=probabilities does not apply to task={kind}.")
     loss = _build_loss(chosen.loss, kind, dtype) if chosen.loss else None
     if probabilities and isinstance(loss, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss):
         raise ConfigError(f"task.loss: {type(loss).__name__} takes logits, but task.outputs=probabilities.")
-    return TASKS[kind](data, loss, probabilities=probabilities, batched=batched)
+    task = TASKS[kind](data, loss, probabilities=probabilities, batched=batched)
+    task.prediction_key, task.for_dicts = chosen.prediction_key, DictBatches(task, settings)
+    return task
 
 
 def _build_loss(spec: Spec, kind: str, dtype: torch.dtype) -> Callable[..., Any]:

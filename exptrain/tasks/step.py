@@ -7,14 +7,22 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from exptrain.config.targets import parameters_of
+from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Loss, Observer, Position, Tally, Task, ratio
+from exptrain.tasks.base import FITTING, Loss, Observer, Position, Tally, Task, ratio
+from exptrain.tasks.usual_metrics import MODES, UsualMetrics
 
 _FOR_OWN_METRICS = ("prediction", "target")
 
 
 class UserStep(Task):
-    modes: ClassVar = {"loss": "min", "accuracy": "max"}
+    modes: ClassVar = MODES
+
+    def __init__(
+        self, data: Data, loss: Callable[..., Tensor] | None, *, probabilities: bool, batched: bool, kind: str = "auto"
+    ) -> None:
+        super().__init__(data, loss, probabilities=probabilities, batched=batched)
+        self._usual = UsualMetrics(data, kind, batched=batched)
 
     def default_loss(self) -> Callable[..., Tensor]:
         raise ConfigError("task.step must name a function step(model, batch).")
@@ -34,10 +42,13 @@ class UserStep(Task):
         means = _means(values)
         for name in (name for name, value in means.items() if not _is_number(value)):
             raise ConfigError(f"task.step returned {name!r}, which is not one number. Return its mean, or drop it.")
-        return {name: self.total(_as_float(value), weight) for name, value in means.items()} | {"weight": weight}
+        tally = {name: self.total(_as_float(value), weight) for name, value in means.items()} | {"weight": weight}
+        has_pair = len(means) < len(values)
+        return tally | self._usual.tally(values["prediction"], values["target"]) if has_pair else tally
 
     def summarize(self, tally: Tally) -> dict[str, float]:
-        return {name: ratio(total, tally["weight"]) for name, total in tally.items() if name != "weight"}
+        own = {name: ratio(total, tally["weight"]) for name, total in tally.items() if name not in ("weight", FITTING)}
+        return own | {name: value for name, value in self._usual.summarize(tally).items() if name not in own}
 
     @functools.cached_property
     def _wanted(self) -> list[str]:

@@ -1,5 +1,6 @@
 """From rows of a data set to a batch that the model can take."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,9 @@ from torch.utils.data import default_collate
 from exptrain import seeds
 from exptrain.config.targets import parameters_of
 from exptrain.data.base import Batched, Seeded, reads_several, samples_of
+from exptrain.data.loading import collators
 from exptrain.data.loading.generators import generators_of
+from exptrain.data.loading.kinds import is_graph
 from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
 
@@ -40,6 +43,8 @@ class BatchReader:
         self._generators = {} if is_batched else generators_of(dataset)
         self.drawn_from: set[str] = set()
         """The random generators that the data set has used so far. Seeding all would cost more than loading."""
+        self.masks_by_row = False
+        """Whether Hugging Face's masking collator draws for each row, so that the masks do not depend on the share."""
         self.cached: Callable[[Tensor, int], Any] | None = None
         self._period = 0
 
@@ -60,6 +65,10 @@ class BatchReader:
 
     def batch_of(self, samples: list[Any], rows: Tensor, epoch: int) -> Any:
         if self._collate_fn:
+            if collators.is_from_transformers(self._collate_fn):
+                samples = [collators.without_text(sample) for sample in samples]
+                if self.masks_by_row and getattr(self._collate_fn, "mlm", False):
+                    return cast(self._masked(self._collate_fn, samples, rows, epoch), self.dtype)
             seeds.seed_everything(self._seed(epoch, int(rows[0]), "collate"))
             return cast(self._collate_fn(samples), self.dtype)
         if not self.collate:
@@ -67,6 +76,8 @@ class BatchReader:
         try:
             return cast(default_collate(samples), self.dtype)
         except (RuntimeError, TypeError) as error:
+            if is_graph(samples[0]):
+                raise ConfigError("Graphs need loader.collate_fn=torch_geometric.data.Batch.from_data_list.") from error
             raise ConfigError(
                 f"The {self.name} samples in rows {rows[:8].tolist()}{'…' * (len(rows) > 8)} cannot be stacked "
                 f"into a batch ({error}). Return tensors of one shape, or set loader.collate_fn or "
@@ -83,6 +94,13 @@ class BatchReader:
             if not used:
                 return samples
             self.drawn_from |= used
+
+    def _masked(self, collator: Any, samples: list[Any], rows: Tensor, epoch: int) -> Any:
+        batches = []
+        for sample, row in zip(samples, rows.tolist(), strict=True):
+            seeds.seed_everything(self._seed(epoch, row, "collate"))
+            batches.append(collator([sample]))
+        return collators.joined(batches, collator.tokenizer)
 
     def _seed(self, epoch: int, row: int, generator: str) -> int:
         return seeds.derive("sample", self.seed, self.name, epoch, row, generator)
@@ -111,6 +129,9 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     def cast_leaf(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
             leaf = torch.from_numpy(leaf.copy())
+        return copy.copy(leaf).apply(cast_tensor) if is_graph(leaf) else cast_tensor(leaf)
+
+    def cast_tensor(leaf: Any) -> Any:
         return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
     return map_leaves(value, cast_leaf)

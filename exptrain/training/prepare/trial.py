@@ -16,6 +16,7 @@ from exptrain.data.loading.generators import generators_of
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated
+from exptrain.tasks.lightning import ignored_methods
 from exptrain.tasks.own_metrics import Observations
 from exptrain.training import storable
 from exptrain.training.device import count_gpus
@@ -36,6 +37,9 @@ _ROUNDING = {"fp32": 0.02, "bf16": 0.3}
 def with_traits(job: Job) -> Job:
     """The job with its traits known. Its convolutions are sped up if a trial step then gives the same gradients."""
     notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job), *_check_phases(job)]
+    notes += ignored_methods(job.model, job.settings.task)
+    for reader in job.readers.values():
+        reader.masks_by_row = not job.settings.task.has_own_step  # Such a step has always had the collator's own batch.
     (traits, made_late), generators, needs_dynamo = isolated(
         lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, has_loaded_dynamo())
     )
