@@ -96,7 +96,7 @@ class StateWatch:
         """The present values, for `unpack` in another process."""
         changes, objects, packed = self.changes(), self.objects, []
         for name in names:
-            value = objects.places[name].get() if name in objects.places else Missing
+            value: Any = objects.places[name].get() if name in objects.places else Missing
             in_place = changes[name].in_place if name in changes else name in self.tensors.named
             address = objects.address_of(name) if name in objects.places else (name, 0)
             values = [] if value is Missing else [value.detach().clone() if in_place else value]
