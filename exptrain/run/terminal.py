@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from exptrain.config.settings import Settings, Spec, Trainer
+from exptrain.config.settings import Scheduler, Settings, Spec, Trainer
 from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
 from exptrain.system.wording import counted
@@ -160,13 +160,11 @@ class Terminal:
             length += f", for at most {datetime.timedelta(seconds=math.ceil(trainer.max_time))}"
         phases = settings.task.phases or {}
         optimization = (
-            counted(len(phases), "phase") if phases else _optimization(settings.optimizer, settings.scheduler.spec)
+            counted(len(phases), "phase") if phases else _optimization(settings.optimizer, settings.scheduler)
         )
         self.screen.row("training", f"{length}, {optimization}")
         for name, phase in phases.items():
-            optimization = _optimization(
-                phase.optimizer or settings.optimizer, (phase.scheduler or settings.scheduler).spec
-            )
+            optimization = _optimization(phase.optimizer or settings.optimizer, phase.scheduler or settings.scheduler)
             self.screen.row("phase", f"{name}: {optimization}" + f", every {phase.every} steps" * (phase.every > 1))
 
     def _layouts(self, layouts: list[dict[str, Any]]) -> None:
@@ -225,9 +223,10 @@ def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _optimization(optimizer: Spec, scheduler: Spec) -> str:
+def _optimization(optimizer: Spec, scheduler: Scheduler) -> str:
     rate = f" at lr {optimizer['lr']}" if "lr" in optimizer else ""
-    schedule = str(scheduler.get("_target_") or "no scheduler").rpartition(".")[2]
+    schedule = str(scheduler.spec.get("_target_") or "no scheduler").rpartition(".")[2]
+    schedule += " after a warm-up" * bool(scheduler.warmup)
     return f"{str(optimizer.get('_target_')).rpartition('.')[2]}{rate}, {schedule}"
 
 
