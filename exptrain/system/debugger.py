@@ -126,6 +126,8 @@ class _Debugger(pdb.Pdb):
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if self._stops_at(frame or sys._getframe(2)):  # `pdb.post_mortem` comes here without a frame.
             with self._prompting():
+                if frame and frame.f_globals.get("__name__", "").startswith("torch._"):
+                    self.message("This is inside torch. If the model is compiled, set trainer.compile=false.")
                 super().interaction(frame, traceback)
 
     def set_quit(self) -> None:

@@ -133,6 +133,11 @@ def test_piped_commands_reach_the_worker_and_no_trial(more):
     assert output.count("(Pdb)") == 3
 
 
+def test_a_compiled_model_stops_in_its_own_code_or_says_what_to_set():
+    _, output = piped("q\n", *config("Stops", "trainer.compile=eager"))
+    assert "set trainer.compile=false" in output or "forward()" in output
+
+
 def test_a_breakpoint_in_the_data_set():
     status, output = piped("p row\nc\nc\n", *config("Net", f"data.train._target_={HERE}.StopsAtRow50"))
     assert status == 0, output
