@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from types import FrameType
-from typing import Any
+from typing import Any, TextIO, cast
 
 from exptrain.errors import ConfigError
 from exptrain.system.flags import DebuggerState
@@ -113,7 +113,7 @@ class _Debugger(pdb.Pdb):
     def __init__(self, *_: Any, **__: Any) -> None:
         assert _session
         self._session = _session
-        self._terminal: Any = _Terminal(_session.runner)
+        self._terminal = cast(TextIO, _Terminal(_session.runner))
         super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True)
 
     def set_trace(self, frame: FrameType | None = None, *, header: str | None = None) -> None:

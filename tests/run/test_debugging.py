@@ -138,6 +138,17 @@ def test_a_compiled_model_stops_in_its_own_code_or_says_what_to_set():
     assert "set trainer.compile=false" in output or "forward()" in output
 
 
+def stops_after_step_3(run):
+    if run.step == 3:
+        breakpoint()
+
+
+def test_a_breakpoint_in_a_hook():
+    status, output = piped("p run.step\nc\n", *config("Net", f"hooks.after_step={HERE}.stops_after_step_3"))
+    assert status == 0, output
+    assert "(Pdb) 3\n" in output
+
+
 def test_a_breakpoint_in_the_data_set():
     status, output = piped("p row\nc\nc\n", *config("Net", f"data.train._target_={HERE}.StopsAtRow50"))
     assert status == 0, output

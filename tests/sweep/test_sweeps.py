@@ -147,6 +147,22 @@ def test_five_folds_validate_each_sample_once_and_are_folded_into_a_mean():
     assert float(row["val/loss"]) == pytest.approx(statistics.mean(run.summary["val"]["loss"] for run in runs()))
 
 
+def test_a_search_that_validates_by_steps_prunes_within_the_first_epoch():
+    words = "search.trials=2", "search.startup_trials=1", "optimizer.lr=log(1e-5,1)", "search.seed=2"
+    length = "trainer.batch_size=1", "trainer.max_steps=100", "trainer.validate_every_steps=20", "model.pause=0.02"
+    output = finish(*ANY_LAUNCHER, "hydra.launcher.cores=1", *words, *length)
+
+    import optuna
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+    storage = JournalStorage(JournalFileBackend("sweep/study.log"))
+    first, second = optuna.load_study(study_name="search", storage=storage).trials
+    assert first.intermediate_values == dict(zip(range(20, 101, 20), runs()[0].series("val/loss"), strict=True))
+    assert second.state.name == "PRUNED"
+    assert 40 <= runs()[1].summary["steps"] < 100
+    assert "step 100 " in output
+
+
 def test_a_search_prunes_weak_trials_and_resumes():
     Path("conf/experiment").mkdir(parents=True)
     space = "{optimizer.lr: 'log(1e-7,1e-1)', model: {width: 'int(interval(4,40))'}, optimizer.nesterov: [true, false]}"
