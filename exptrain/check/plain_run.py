@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from exptrain import seeds
 from exptrain.check.draws import WithoutDraws
-from exptrain.check.reference import Inputs, plain_loop
+from exptrain.check.reference import Inputs, WarmUp, plain_loop
 from exptrain.data.loading.generators import generators_of
 from exptrain.system.cores import granted_cores
 from exptrain.system.process import isolated
@@ -56,9 +56,10 @@ class PlainRun:
         for weight in job.trainable().values() if nudged else ():
             weight.detach().copy_(weight.detach().nextafter(torch.randn_like(weight)))
         optimizer = job.optimizer_factory().build(dict(model.named_parameters()))
-        scheduler = job.schedule_factory(self.steps_per_epoch).build(optimizer)
+        schedules = job.schedule_factory(self.steps_per_epoch)
+        warmup = WarmUp(optimizer, schedules.warmup_steps, lambda: schedules.build(optimizer))
         with WithoutDraws() if self.without_draws else contextlib.nullcontext():
-            plain_loop(model, job.task, optimizer, scheduler, batches, job.settings)
+            plain_loop(model, job.task, optimizer, warmup, batches, job.settings)
         return PlainResult(as_file(snapshot(model)), batches.drew)
 
 
@@ -77,7 +78,7 @@ class _Batches:
                 yield self._inputs(part, 0, rows, int(rows[0]))
             return
         shuffler = seeds.generator("order", job.settings.seed, epoch)
-        order = job.data.train.shuffled(shuffler) if job.settings.trainer.shuffle else job.data.train.rows
+        order = job.sampler.order(job.data.train, shuffler)
         for step, rows in enumerate(order.tensor_split(list(range(size, steps * size, size))), epoch * steps):
             yield self._inputs(part, epoch, rows, step, 0)
 

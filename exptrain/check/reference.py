@@ -16,18 +16,36 @@ Inputs = Iterable[Any]
 """What the model takes in one step: a whole batch, or under `loader.collate=false` its samples one by one."""
 
 
+class WarmUp:
+    """Raises the rates for some steps, and then builds the scheduler."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, steps: int, build_scheduler: Callable[[], Any]) -> None:
+        self._groups = [(group, group["lr"]) for group in optimizer.param_groups] if steps else []
+        self._steps, self._build_scheduler, self._step = steps, build_scheduler, 0
+        self.scheduler: Any = None
+
+    def before_step(self) -> None:
+        self._step += 1
+        if self._step <= self._steps:
+            for group, rate in self._groups:
+                group["lr"] = rate * self._step / self._steps
+        elif self._step == self._steps + 1:
+            self.scheduler = self._build_scheduler()
+
+
 def plain_loop(
     model: nn.Module,
     task: Task,
     optimizer: torch.optim.Optimizer,
-    scheduler: Any,
+    warmup: WarmUp,
     batches: Callable[[str, int], Iterable[Inputs]],
     settings: Settings,
 ) -> None:
-    interval = settings.scheduler.interval if scheduler else None
+    interval = settings.scheduler.interval
     for epoch in range(settings.trainer.epochs):
         model.train()
         for batch in batches("train", epoch):
+            warmup.before_step()
             optimizer.zero_grad()
             loss = batch_loss(model, task, batch)
             if loss.requires_grad:
@@ -35,16 +53,16 @@ def plain_loop(
             if settings.trainer.clip_grad_norm:
                 nn.utils.clip_grad_norm_(model.parameters(), settings.trainer.clip_grad_norm)
             optimizer.step()
-            if interval == "step":
-                scheduler.step()
+            if warmup.scheduler and interval == "step":
+                warmup.scheduler.step()
 
         model.eval()
         with torch.no_grad():
             validated = sum(batch_loss(model, task, batch).item() for batch in batches("val", epoch))
-        if isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step(validated)
-        elif interval in ("epoch", "validation"):
-            scheduler.step()
+        if isinstance(warmup.scheduler, ReduceLROnPlateau):
+            warmup.scheduler.step(validated)
+        elif warmup.scheduler and interval in ("epoch", "validation"):
+            warmup.scheduler.step()
 
 
 def batch_loss(model: nn.Module, task: Task, batch: Inputs) -> Tensor:

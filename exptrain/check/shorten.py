@@ -19,7 +19,8 @@ def shortened(job: Job) -> Job:
     parts: dict[str, Any] = {}
     for name, part in job.data.parts():
         size = job.batch_size_of(name)
-        parts[name] = _thinned(part, max(_FULL_BATCHES[name], -(-owners // size)) * size + len(part) % size)
+        usable = job.sampler.drawable(part) if name == "train" else part
+        parts[name] = _thinned(usable, max(_FULL_BATCHES[name], -(-owners // size)) * size + len(part) % size)
     settings = job.settings.changed("trainer", epochs=_EPOCHS, validate_every_epochs=1, patience=None)
     return dataclasses.replace(job, settings=settings, data=dataclasses.replace(job.data, **parts))
 

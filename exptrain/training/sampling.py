@@ -28,8 +28,12 @@ class Sampler:
         """As many rows as `part` has, in the form that `BatchReader.read` takes."""
         return part.shuffled(generator)
 
+    def drawable(self, part: Part) -> Part:
+        return part
+
     def check(self, part: Part, whose: str) -> None:
-        """Raises if nothing can be drawn from `part`."""
+        if len(part) and not len(self.drawable(part)):
+            raise ConfigError(f"loader.sampler gives the weight 0 to every sample of {whose}. Give some of them more.")
 
 
 class InOrder(Sampler):
@@ -42,13 +46,12 @@ class Weighted(Sampler):
     weights: Tensor
 
     def order(self, part: Part, generator: torch.Generator) -> Tensor:
-        rows = part.rows[torch.randperm(len(part), generator=generator)]
-        rows = rows[self.weights[rows] > 0]
+        rows = self.drawable(part).rows
+        rows = rows[torch.randperm(len(rows), generator=generator)]
         return _drawn(part, rows, self.weights[rows], generator)
 
-    def check(self, part: Part, whose: str) -> None:
-        if not self.weights[part.rows].any():
-            raise ConfigError(f"loader.sampler gives the weight 0 to every sample of {whose}. Give some of them more.")
+    def drawable(self, part: Part) -> Part:
+        return Part(part.dataset, part.rows[self.weights[part.rows] > 0])
 
 
 @dataclass(frozen=True)

@@ -141,3 +141,14 @@ def test_the_examples_agree(check, name, words):
 
 def test_keys_are_completed_after_check():
     assert completions("exptrain check trainer.batch", cli.COMMANDS) == ["trainer.batch_size="]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "scheduler=cosine scheduler.warmup=2 loader.sampler=balanced",
+        "scheduler=step scheduler.step_size=1 scheduler.warmup=0.3 trainer.eval_samples=9",
+    ],
+)
+def test_warm_up_and_samplers_agree(check, words):
+    check(0, *words.split(), *TWO_WORKERS)
