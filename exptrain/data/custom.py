@@ -16,8 +16,8 @@ from exptrain.data.base import Batched, Data, Fitted, Groups, Tensors
 from exptrain.data.custom_queries import read_queries as read_queries
 from exptrain.data.custom_queries import sample_record
 from exptrain.data.labels import as_codes, as_label, find_classes, guess_task, read_labels, relabelled
-from exptrain.data.loading.kinds import is_graph, target_of
 from exptrain.data.loading.spool import Spool
+from exptrain.data.samples import is_graph, target_of
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.process import isolated

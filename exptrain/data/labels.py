@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from exptrain.data.base import Batched, Tensors, samples_of
-from exptrain.data.loading.kinds import is_graph, label_key, target_of
+from exptrain.data.samples import is_graph, label_key, target_of
 from exptrain.errors import ConfigError
 from exptrain.system.process import isolated
 

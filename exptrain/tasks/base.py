@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from exptrain.data.base import Data
-from exptrain.data.loading.kinds import is_graph, target_of
+from exptrain.data.samples import is_graph, target_of
 from exptrain.errors import ConfigError
 from exptrain.tasks.calling import prediction_of
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from exptrain.config.settings import Settings
-from exptrain.data.loading.kinds import target_of
+from exptrain.data.samples import target_of
 from exptrain.errors import ConfigError
 from exptrain.tasks.base import FITTING, Loss, Observer, Tally, Task, as_tensor
 from exptrain.tasks.calling import call, prediction_of, usual_key

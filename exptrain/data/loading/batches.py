@@ -15,8 +15,8 @@ from exptrain.config.targets import parameters_of
 from exptrain.data.base import Batched, Seeded, reads_several, samples_of
 from exptrain.data.loading import collators
 from exptrain.data.loading.generators import generators_of
-from exptrain.data.loading.kinds import is_graph
 from exptrain.data.loading.nested import map_leaves
+from exptrain.data.samples import is_graph
 from exptrain.errors import ConfigError
 
 
