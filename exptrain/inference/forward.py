@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from exptrain.config.targets import parameters_of
 from exptrain.data.loading.batches import cast
 from exptrain.data.queries import WholeBatch
 from exptrain.inference.saved_run import SavedRun
 from exptrain.tasks.calling import call, prediction_of
+from exptrain.tasks.dict_batches import restacked
 from exptrain.training.job import dtype_of
 
 
@@ -18,7 +19,7 @@ from exptrain.training.job import dtype_of
 def prediction_for(run: SavedRun, inputs: Any) -> Tensor:
     """Probabilities if the task has classes, and else the model's own output."""
     inputs = cast(inputs, dtype_of(run.settings))
-    outputs = _output_for_batch(run.model, inputs.batch) if isinstance(inputs, WholeBatch) else run.model(inputs)
+    outputs = _output_for_batch(run, inputs.batch) if isinstance(inputs, WholeBatch) else run.model(inputs)
     output, task = prediction_of(outputs, run.settings.task.prediction_key), run.fitted.task
     if task == "classification" and output.ndim == 1:
         output = output[None]
@@ -29,12 +30,14 @@ def prediction_for(run: SavedRun, inputs: Any) -> Tensor:
     return output.softmax(1) if task == "classification" else output.sigmoid()
 
 
-def _output_for_batch(model: nn.Module, batch: Any) -> Any:
+def _output_for_batch(run: SavedRun, batch: Any) -> Any:
     """A `task.step` may have called the model with any part of the batch, so `forward` says which it takes."""
-    parameters = parameters_of(model.forward)
+    model, parameters = run.model, parameters_of(run.model.forward)
     if isinstance(batch, Mapping):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         keywords = {name: value for name, value in batch.items() if takes_any or name in parameters}
+        if run.settings.loader.collate and not run.collate_fn:
+            keywords = {name: restacked(value) for name, value in keywords.items()}
         output = call(model, keywords or batch, as_keywords=bool(keywords))
         has_loss = type(output) is tuple and len(output) > 1 and getattr(output[0], "ndim", None) == 0
         return output[1:] if has_loss else output
@@ -48,6 +51,5 @@ def _scores_each_token(output: Tensor, batch: Any) -> bool:
     """Hugging Face's models put the classes last, and the readers' writers expect them in dimension 1."""
     if output.ndim != 3 or not isinstance(batch, Mapping):
         return False
-    return any(
-        isinstance(v, Tensor) and not v.is_floating_point() and v.shape == output.shape[:2] for v in batch.values()
-    )
+    values = map(restacked, batch.values())
+    return any(isinstance(v, Tensor) and not v.is_floating_point() and v.shape == output.shape[:2] for v in values)

@@ -17,6 +17,7 @@ from exptrain.config.amend import amend
 from exptrain.config.overrides import Override
 from exptrain.data.base import Fitted
 from exptrain.data.custom_queries import ARRAY_SUFFIXES
+from exptrain.data.loading import collators
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder
 from exptrain.training import storable
@@ -69,6 +70,10 @@ class SavedRun:
     @functools.cached_property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
         function = self._function(self.settings.loader.collate_fn, "loader.collate_fn")
+        if function and collators.is_from_transformers(function):
+            if getattr(function, "mlm", False):  # It would hide some of the user's tokens at random.
+                function.mlm = False  # type: ignore[attr-defined]
+            return lambda samples: function([collators.without_text(sample) for sample in samples])
         asks = function and "training" in targets.parameters_of(function)
         return functools.partial(function, training=False) if function and asks else function
 

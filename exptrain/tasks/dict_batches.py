@@ -74,7 +74,7 @@ class DictBatches(Task):
 
     def _run(self, model: nn.Module, batch: Mapping[str, Any]) -> _Result:
         if self._is_stacked:
-            batch = {name: _restacked(value) for name, value in batch.items()}
+            batch = {name: restacked(value) for name, value in batch.items()}
         own, output = _loss_and_rest(call(model, batch, as_keywords=True))
         loss = None if self._settings.loss else own
         if loss is not None and self._settings.whole_batch:
@@ -151,7 +151,7 @@ def _weight(labels: Tensor | None, count: int) -> float:
     return labels.numel() if labels.is_floating_point() else int((labels != IGNORED_LABEL).count_nonzero())
 
 
-def _restacked(value: Any) -> Any:
+def restacked(value: Any) -> Any:
     """A data set's column of lists, of which torch's collating makes a tensor for each place in the list."""
     first = value
     while isinstance(first, list) and first:
