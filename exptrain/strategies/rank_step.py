@@ -62,7 +62,7 @@ class RankStep(Step):
         with contextlib.suppress(_LeftToRank0):
             if self._closures[phase.gradients.phase] is Closure.AFTER_GRADIENTS:
                 closure()
-            self.before_update(phase, step)
+            self.seed_update(phase, step)
             phase.optimization.step_with(closure)
 
     def start(self) -> None:

@@ -70,7 +70,6 @@ class SharedStep(RankStep):
         if self.is_alone:
             return self._whole_batch_on_rank_0(phase, list(batches), whole, step)
         meter, norms, world = self.worker.meter, self._norms, self._world
-        phase.optimization.schedule.advance_to(step)  # It may give the optimizer a hook, which needs whole weights.
         self._watch.mark()
         before, busy = copy.copy(meter), self.worker.job.batching.parts(whole, world.size)
         with norms.synchronised(is_idle=world.rank >= busy) if norms else contextlib.nullcontext():
@@ -107,7 +106,6 @@ class SharedStep(RankStep):
 
     def update(self, phase: Phase, factor: float, step: int) -> None:
         if self._sliced:
-            self.optimization.schedule.advance_to(step)
             self._sliced.step(factor)
         elif self.worker.leads or not self.is_alone:
             with self._watch.tensors.open(self._own_traps):

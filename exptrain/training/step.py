@@ -46,6 +46,7 @@ class Step:
     def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
         """Trains on `batches`, which are this rank's share of a batch of `whole` samples."""
         for phase in self.phases:
+            phase.optimization.schedule.advance_to(step)
             if (step + 1) % phase.every == 0:
                 self.take(phase, batches, whole, step, stream)
 
@@ -63,11 +64,10 @@ class Step:
         return weight
 
     def update(self, phase: Phase, factor: float, step: int) -> None:
-        self.before_update(phase, step)
+        self.seed_update(phase, step)
         phase.optimization.step(factor)  # Scales by `factor`, clips, calls `optimizer.step()` and clears the gradients.
 
-    def before_update(self, phase: Phase, step: int) -> None:
-        phase.optimization.schedule.advance_to(step)
+    def seed_update(self, phase: Phase, step: int) -> None:
         if self.seeds_update:
             seeds.seed_everything(seeds.derive("layers", phase.gradients.seed, phase.gradients.purpose, step, 0))
 
