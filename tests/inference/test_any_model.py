@@ -180,3 +180,12 @@ def test_an_export_says_if_the_data_was_not_there_to_try(words):
     Path("corpus.py").unlink()
     assert "It was not tried on the run's data" in finish("export", run.dir)
     assert "not" not in finish("export", run.dir, "--example", "lines.txt").split()
+
+
+def test_the_outputs_of_phases_are_not_taken_for_classes():
+    phase = f"task.phases.only.step={__name__}.imitate", "task.phases.only.params=[weight,bias]"
+    run = train("model=custom", f"model._target_={__name__}.Generator", *phase, "trainer.epochs=1")
+    np.save("noise.npy", noise := torch.randn(3, 5).numpy())
+    assert "written as they are" in finish("export", run.dir, "--example", "noise.npy")
+    expected = exptrain.load(run.dir)(torch.from_numpy(noise)).detach()
+    np.testing.assert_allclose(served(run.dir / "model", noise)["prediction"], expected, atol=1e-6)

@@ -1,7 +1,10 @@
+import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
+import torch
 from mlflow import MlflowClient
 from PIL import Image
 
@@ -9,7 +12,7 @@ import exptrain
 from exptrain import cli
 from exptrain.storage.folder import RunFolder
 from exptrain.tracking.upload_queue import UploadQueue
-from tests.harness import own, train
+from tests.harness import Command, Run, own, train, wait_until
 
 
 def save(run, step):
@@ -23,7 +26,7 @@ def save(run, step):
 def test_what_hooks_save_arrives_once_and_images_by_step(monkeypatch):
     run = train(*own(), "tracking.enabled=true")
     uri, run_id = run.summary["mlflow"]["tracking_uri"], run.summary["mlflow"]["run_id"]
-    client, uploads = MlflowClient(uri), UploadQueue(uri, log_errors=False)
+    client, uploads = MlflowClient(uri), UploadQueue(uri)
 
     def images():
         files = [file.path for file in client.list_artifacts(run_id, "images") if file.path.endswith(".png")]
@@ -56,3 +59,21 @@ def test_what_hooks_save_arrives_once_and_images_by_step(monkeypatch):
     texts = [file.path for file in client.list_artifacts(run_id, "artifacts")]
     assert [Path(client.download_artifacts(run_id, t, ".")).read_text() for t in texts] == [f"verse {n}" for n in "357"]
     assert "weights" not in [file.path for file in client.list_artifacts(run_id)]
+
+
+def draw(run):
+    if run.epoch == 1:
+        run.save("noise", torch.rand(4, 1, 8, 8))
+
+
+def test_an_image_arrives_while_the_run_goes_on():
+    endless = "tracking.enabled=true", "hydra.run.dir=run", "trainer.epochs=100000", "model.pause=0.01"
+    command = Command(*own(), *endless, f"hooks.after_validation={__name__}.draw")
+    try:
+        run_id = wait_until(lambda: Run("run").summary["mlflow"]["run_id"])
+        client = MlflowClient(Run("run").summary["mlflow"]["tracking_uri"])
+        assert wait_until(lambda: client.list_artifacts(run_id, "images"))[0].path.startswith("images/noise+step+7+")
+        assert Run("run").summary["status"] == "running"
+    finally:
+        os.kill(command.pid, signal.SIGINT)
+        command.wait()
