@@ -1,6 +1,6 @@
 """Runs exptrain and its peers in turn on two cores, and prints medians and ratios.
 
-python -m benchmarks.speed [SUITE ...] [--repeats N] [--only TEXT ...]
+python -m benchmarks.speed [SUITE ...] [--repeats N] [--only TEXT ...] [--against COMMIT]
 """
 
 import argparse
@@ -40,7 +40,8 @@ Contender = Callable[[Path], float]
 
 
 def start(scratch: Path, *arguments: str) -> subprocess.Popen[str]:
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    release = scratch / "release"  # There only while another commit is being timed.
+    environment = os.environ | {"PYTHONPATH": str(release if release.exists() else ROOT)}
     environment.pop("MLFLOW_TRACKING_URI", None)
     command = [sys.executable, "-m", *arguments]
     return subprocess.Popen(command, cwd=scratch, env=environment, stdout=PIPE, stderr=PIPE, text=True)
@@ -91,6 +92,19 @@ def exptrain(*overrides: str) -> Contender:
     return run
 
 
+def at_commit(commit: str, contender: Contender) -> Contender:
+    def run(scratch: Path) -> float:
+        (release := scratch / "release").mkdir()
+        files = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=PIPE, check=True).stdout
+        subprocess.run(["tar", "-x"], cwd=release, input=files, check=True)
+        try:
+            return contender(scratch)
+        finally:
+            shutil.rmtree(release)
+
+    return run
+
+
 def own_model(model: str) -> tuple[str, ...]:
     return "model=custom", f"model._target_=benchmarks.workloads.{model}"
 
@@ -110,6 +124,10 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
         usual = [*words, *own_model(model), "data=fashion_mnist", f"split.train={samples}"]
     ours = {DDP: exptrain(*usual, "strategy=ddp_cpu"), AUTO: exptrain(*usual, "strategy=auto")}
     ours["exptrain single"] = exptrain(*usual, "strategy=single")
+    if name == "resnet18":
+        ours["exptrain ddp_cpu, BatchNorm by share"] = exptrain(
+            *usual, "strategy=ddp_cpu", "strategy.sync_batch_norm=false"
+        )
     beyond = {TUNED: peer("tuned", name, steps)}
     if name == "mlp":
         stock = *words, *own(model, "Stock", samples), "strategy=ddp_cpu", "data.cache=true"
@@ -251,6 +269,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", nargs="+", default=[""], help="the contenders whose names end in one of these")
+    parser.add_argument("--against", metavar="COMMIT", help="also time that commit's ddp_cpu")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no suite {unknown.pop()}")
@@ -260,6 +279,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for title in options.suites or SUITES:
             chosen = {name: run for name, run in SUITES[title].items() if name.endswith(tuple(options.only))}
+            if options.against and DDP in chosen:
+                chosen[f"{DDP} at {options.against}"] = at_commit(options.against, chosen[DDP])
             rates = measure(title, chosen, options.repeats, Path(scratch))
             Console(width=140, markup=False).print(table_of(title, rates))
             leads += lead_of_auto(title, rates)

@@ -34,8 +34,9 @@ class Loop:
         self.hooks = Hooks(worker, progress, optimizers, strategy.on_rank_0, folder)
         self.average = None if trainer.ema is None else WeightAverage(job.model, trainer.ema)
 
+        job.model.train()
         is_merged = strategy.equals_one_process or worker.world.size == 1
-        attributes = ModelAttributes(job.model.train(), worker.note, is_merged=is_merged)
+        attributes = ModelAttributes(job.code_roots(), worker.note, is_merged=is_merged)
         parts: dict[str, Stateful] = {"attributes": attributes, "strategy": strategy, "meters": self.log}
         parts |= {"hooks": self.hooks} | ({"ema": self.average} if self.average else {})
         self.checkpoints = Checkpointer(worker, progress, parts, constants)

@@ -23,6 +23,7 @@ from exptrain.storage.folder import RunFolder
 from exptrain.training import storable
 from exptrain.training.job import in_precision
 from exptrain.training.prepare.source import notes_on_changes, source_checksums
+from exptrain.training.weights import load_into
 
 _OWN_DATA = "exptrain.data.custom"
 
@@ -122,7 +123,7 @@ class SavedRun:
             model = targets.build(spec, "model") if given is None else copy.deepcopy(given)
         model = in_precision(model, self.settings)
         with targets.blamed_on(f"Loading {self.folder.path / 'best.pt'}"):
-            model.load_state_dict(storable.load(self.folder.path / "best.pt"))
+            load_into(model, storable.load(self.folder.path / "best.pt"))
         return model.eval()
 
     @contextlib.contextmanager

@@ -31,7 +31,7 @@ from exptrain.training.prepare.fingerprint import differences, fingerprint, refu
 from exptrain.training.prepare.source import source_checksums
 from exptrain.training.prepare.trial import with_traits
 from exptrain.training.speedups.compiling import backend_for
-from exptrain.training.weights import snapshot
+from exptrain.training.weights import load_into, snapshot
 from exptrain.training.worker import Worker
 from exptrain.world.memory import shared_zeros
 
@@ -60,7 +60,7 @@ class Supervisor:
         self._saved, self._notes = self._hosts.from_leader(self._last_checkpoint)
         if self._saved:
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
-                job.model.load_state_dict(self._saved.pop("weights"))
+                load_into(job.model, self._saved.pop("weights"))
         elif config.settings.trainer.weights and self._hosts.leads:
             self._notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = with_traits(job)

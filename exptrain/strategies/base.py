@@ -11,7 +11,7 @@ from exptrain.training.job import Job
 from exptrain.training.length import RunLength
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.step import Step
-from exptrain.training.weights import Weights
+from exptrain.training.weights import Weights, load_into
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
@@ -129,7 +129,7 @@ class Strategy:
 
     def load_weights(self, weights: Weights) -> None:
         """Every rank is given the same."""
-        self.job.model.load_state_dict(weights)
+        load_into(self.job.model, weights, from_earlier=True)
 
     def settle(self) -> None:
         """Before a validation or a checkpoint: applies any gradients that are still held back."""

@@ -14,7 +14,7 @@ from exptrain.training.feed import Batch
 from exptrain.training.optim.closures import Closure
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.step import Phase, Step
-from exptrain.training.weights import Weights
+from exptrain.training.weights import Weights, load_into
 from exptrain.training.worker import Worker
 
 
@@ -78,7 +78,7 @@ class RankStep(Step):
     def load_weights(self, weights: Weights) -> None:
         with self.changing_weights():
             if self.worker.leads or not self.is_alone:
-                self.worker.job.model.load_state_dict(weights)
+                load_into(self.worker.job.model, weights, from_earlier=True)
 
     def on_rank_0(self, work: Callable[[], None]) -> None:
         """Also gives the other ranks what `work` changed in the optimizers. Subclasses add the model."""

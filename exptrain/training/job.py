@@ -204,6 +204,8 @@ def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None =
         name: BatchReader(part.dataset, name, settings.seed, dtype, collate=collate, collate_fn=collate_fn)
         for name, part in data.parts()
     }
+    for reader in readers.values():
+        reader.masks_by_row = not settings.task.has_own_step  # Such a step gets the collator's own batch.
     task = build_task(settings, data, dtype)
     wanted = [name for name, value in settings.model.items() if value == FROM_DATA and "model" not in given]
     sizes = _sizes(data, wanted) if wanted else {}

@@ -34,7 +34,7 @@ class WeightAverage:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, average in self._average.items():
-            average.copy_(state[name])
+            average.copy_(state[name if name in state else name.removesuffix("_orig")])  # It may have been pruned.
 
     def _write(self, values: dict[str, Tensor]) -> None:
         for name, tensor in self._weights.items():

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import nn, optim
+from torch.nn.utils import prune
 
 import exptrain
 from tests import mine, plain
@@ -54,6 +55,24 @@ def test_layers_that_are_unfrozen_before_an_epoch(strategy, hook):
     assert_close(run.weights(), model)
     assert_close(killed_and_resumed(*words).weights(), run.weights(), 0)
     assert "alone" not in str(run.summary["notes"])
+
+
+def prune_late(run):
+    if run.epoch == 2:
+        prune.l1_unstructured(run.model.first, "weight", 0.5)
+
+
+@on_1_and_3
+def test_a_layer_that_torch_prunes_before_an_epoch(strategy):
+    words = *own(), *strategy, f"hooks.before_epoch={HERE}.prune_late", "optimizer=adam"
+    model = plain.fresh(mine.Net)
+    optimizer = optim.Adam(model.parameters())
+    plain.fit(model, mine.Points(), optimizer, plain.in_order(epochs=1))
+    prune.l1_unstructured(model.first, "weight", 0.5)
+    plain.fit(model, mine.Points(), optimizer, plain.in_order(epochs=1))
+    assert_close(killed_and_resumed(*words).weights(), model)
+    assert_close(exptrain.load(train(*words, "trainer.best=last").dir).state_dict(), model)
+    assert train(*words, "optimizer.lr=0", "trainer.patience=5").summary["status"] == "finished"
 
 
 @under("single", "ddp_cpu", "gloo", "pool sync")

@@ -18,6 +18,7 @@ from exptrain import seeds
 from exptrain.data.loading.generators import generators_of
 from exptrain.data.loading.pickling import ArrayPickler
 from exptrain.errors import ConfigError
+from exptrain.system import debugger
 from exptrain.system.process import Channel, Child, isolated_timeout
 
 MOST_SAMPLES = 5_000_000
@@ -34,7 +35,7 @@ class Spool(Dataset[Any]):
         child = Child(f"reading {key}", lambda parent: self._fill(stream, key, most, seed, parent), sign_errors=False)
         try:
             while True:
-                if not child.channel.connection.poll(seconds):
+                if not child.poll(seconds):
                     raise ConfigError(f"{key} gave no sample for {seconds:g} s, which is trainer.timeout.")
                 if not isinstance(message := child.expect(), array):
                     break
@@ -53,6 +54,7 @@ class Spool(Dataset[Any]):
 
     def _fill(self, stream: IterableDataset[Any], key: str, most: int | None, seed: int, parent: Channel) -> None:
         """Sends where the samples end, and last whether they were random."""
+        debugger.take_over_from_parent()
         seeds.seed_everything(seeds.derive("stream", seed, key))
         generators = generators_of(stream).values()
         before = [generator.state() for generator in generators]

@@ -99,7 +99,10 @@ class Optimization:
         return moved(state | {"schedule_length": self._schedule_length}, CPU)  # type: ignore[no-any-return]
 
     def load(self, state: OptimizerState) -> None:
-        self._regroup(state.get("names", []), state.get("sizes", []))
+        known = self.tensors.keys() | self.frozen.keys()  # A weight that was pruned has got another name.
+        names = [f"{name}_orig" if name not in known else name for name in state.get("names", [])]
+        state = state | {"names": names}
+        self._regroup(names, state.get("sizes", []))
         # In a run that has been made longer, the schedule that was replayed counts.
         is_replayed = self.schedule.is_active and state.get("schedule_length") != self._schedule_length
         ours, groups = _OF_THIS_PROCESS + _OF_THE_SCHEDULE * is_replayed, self.optimizer.param_groups
@@ -138,6 +141,11 @@ class Optimization:
                 {"params": [(self.frozen | self.tensors)[name] for name in names[start:end]]}
             )
         self._unfreeze([name for name in names if name in self.frozen])
+        place = {self.tensors[name]: number for number, name in enumerate(names) if name in self.tensors}
+        for group in self.optimizer.param_groups:
+            group["params"].sort(key=lambda tensor: place.get(tensor, len(names)))
+        if isinstance(self.call_step, DirectStep):
+            self.call_step.forget_layout()
 
     def _unfreeze(self, names: Iterable[str]) -> None:
         for name in names:

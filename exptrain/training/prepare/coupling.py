@@ -33,7 +33,7 @@ class _Pass(NamedTuple):
 
 def find_coupling(job: Job) -> Coupling:
     """What looks like coupling in the run's precision is tried again in fp64, where rounding cannot explain it."""
-    rows = job.data.train.rows
+    rows = job.data.train.rows[: _SAMPLES**2]
     rows = rows[:: max(len(rows) // _SAMPLES, 1)][: min(_SAMPLES, job.settings.trainer.batch_size)]
     if len(rows) < 2 or not job.settings.loader.collate:
         return Coupling.NONE

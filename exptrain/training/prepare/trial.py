@@ -38,8 +38,6 @@ def with_traits(job: Job) -> Job:
     """The job with its traits known. Its convolutions are sped up if a trial step then gives the same gradients."""
     notes = [*job.notes, *_check_validation_is_there(job), *_check_device(job), *_check_phases(job)]
     notes += ignored_methods(job.model, job.settings.task)
-    for reader in job.readers.values():
-        reader.masks_by_row = not job.settings.task.has_own_step  # Such a step has always had the collator's own batch.
     (traits, made_late), generators, needs_dynamo = isolated(
         lambda: (_try_step(job), {n: r.drawn_from for n, r in job.readers.items()}, has_loaded_dynamo())
     )

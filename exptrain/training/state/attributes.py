@@ -1,6 +1,6 @@
 """What a model's state dict leaves out, and a checkpoint holds too: `requires_grad`, and attributes that changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn, optim
@@ -10,14 +10,17 @@ from exptrain.training.device import CPU, moved
 from exptrain.training.state.objects import Missing, ObjectWatch
 from exptrain.training.state.tensors import TensorWatch, assign
 from exptrain.training.torch_internals import has_gradient_hooks
+from exptrain.training.weights import PRUNED
 
 
 class ModelAttributes:
     """Made from the model as it was built, so that whatever differs later is the work of training."""
 
-    def __init__(self, model: nn.Module, note: Callable[[str], None], *, is_merged: bool) -> None:
+    def __init__(self, code_roots: Mapping[str, Any], note: Callable[[str], None], *, is_merged: bool) -> None:
         """`is_merged` says that all ranks have the same attributes."""
+        model: nn.Module = code_roots[""]
         self._model, self._note, self._is_merged = model, note, is_merged
+        self._with_globals = ObjectWatch(code_roots)
         self._objects = ObjectWatch({"": model}, follows_functions=False)
         self._optimizers = {n: o for n, o in self._objects.owners.items() if isinstance(o, optim.Optimizer)}
         """Those that the model holds and steps itself."""
@@ -30,16 +33,25 @@ class ModelAttributes:
     def state_dict(self) -> dict[str, Any]:
         model, places = self._model, self._objects.places
         saved = model.state_dict().keys()
-        notes = [made_late(name) for name in sorted(saved - self._keys)[:1]]
+        notes = [made_late(name) for name in sorted(saved - self._keys) if not name.endswith(PRUNED)][:1]
         notes += [
             f"The model gives {name} a hook as it runs, which a checkpoint cannot hold. After resume it is gone, "
             "unless the model registers it again. Register it in __init__."
             for name in sorted(self._hooked_now() - self._hooked)[:1]
         ]
+        in_model = self._objects.changed()
+        notes += [
+            f"Training changes {name}, which is outside the model, so after resume it starts again from its first value."
+            for name in self._with_globals.changed()
+            if name not in places
+        ][:1]
         of_optimizers = tuple(f"{name}." for name in self._optimizers)
-        changed = (n for n in self._objects.changed() if n not in saved and not n.startswith(of_optimizers))
+        changed = (n for n in in_model if n not in saved and not n.startswith(of_optimizers))
         replaced = {name: places[name].get() for name in changed}
         written = {name: self._tensors.named[name].detach().clone() for name in self._tensors.changed()}
+        # Loading the weights prunes the new model's layers in the same way.
+        pruned = tuple(name.rpartition(".")[0] + "." for name in saved - self._keys if name.endswith(PRUNED))
+        replaced = {name: value for name, value in replaced.items() if not name.startswith(pruned)}
         # Restoring only some of them might leave the model in a state that it never was in.
         for name in [name for name, value in replaced.items() if value is Missing or not storable.is_data(value)][:1]:
             notes += [f"The model changes {name}, which a checkpoint cannot hold. After resume it is as it was built."]
