@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from benchmarks.peers import BATCH_SIZE
 from benchmarks.workloads import WORKLOADS
+from exptrain.launch.placement import Placement
 from exptrain.training import sync_batch_norm
 from exptrain.training.state.watch import StateWatch
-from exptrain.training.torch_internals import has_gradient_hooks
 
 
 def share_of_a_step(name: str, steps: int) -> tuple[float, float]:
@@ -24,12 +24,12 @@ def share_of_a_step(name: str, steps: int) -> tuple[float, float]:
         torch.zeros(len(images)).long(),
     )
     watch.tensors.trap(list(watch.tensors.named))
-    parameters, watching, computing = list(model.parameters()), [], []
+    watching, computing = [], []
     for _ in range(steps):
         began = time.perf_counter()
         functional.cross_entropy(model(images), labels).backward()
         computed = time.perf_counter()
-        if watch.has_changed() or has_gradient_hooks(parameters):
+        if watch.has_changed():
             watch.accept()
         watch.mark()
         watching.append(time.perf_counter() - computed)
@@ -39,7 +39,7 @@ def share_of_a_step(name: str, steps: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
+    Placement(ranks=1, threads=1, granted=1, pinned=[]).start_rank(0)  # A worker's thread and allocator.
     for name, steps in (("mlp", 1000), ("cnn", 40), ("lstm", 60), ("resnet18", 7)):
         watching, computing = share_of_a_step(name, steps)
         print(f"{name}: {watching * 1e6:,.0f} µs beside {computing * 1e6:,.0f} µs, {watching / computing:.2%}")

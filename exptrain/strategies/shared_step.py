@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from exptrain import seeds
 from exptrain.strategies.all_reduce import AllReduce
@@ -62,6 +63,7 @@ class SharedStep(RankStep):
             wait = self._norms.wait_for_others if self._norms else lambda: None
             self.phases[0].gradients = dataclasses.replace(worker.gradients, world=world, before_gathering=wait)
         self._own_traps: list[WriteTrap] = []
+        self._hooks_so_far = -1
         self._frozen = list(worker.job.frozen().values())
         if not sliced:
             self._keep_whole_model()
@@ -186,10 +188,17 @@ class SharedStep(RankStep):
     def _is_unusual(self) -> bool:
         return (
             self._watch.has_changed()
-            or has_gradient_hooks(self._parameters.values())
+            or self._has_gradient_hooks()
             or bool(self._norms and self._norms.has_failed)
             or bool(self._sliced and not self._sliced.applies())
         )
+
+    def _has_gradient_hooks(self) -> bool:
+        """It looks only when a hook has been registered anywhere since it last found none."""
+        if self._hooks_so_far != RemovableHandle.next_id and has_gradient_hooks(self._parameters.values()):
+            return True
+        self._hooks_so_far = RemovableHandle.next_id
+        return False
 
     def _settle(self, repeat: Callable[[], None], share: float, failure: str | None) -> Verdict:
         hook = next(filter(None, self._world.all_gather(hook_in_the_way(self._parameters))), None)

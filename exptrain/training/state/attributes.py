@@ -41,7 +41,7 @@ class ModelAttributes:
         ]
         in_model = self._objects.changed()
         notes += [
-            f"Training changes {name}, which is outside the model, so after resume it starts again from its first value."
+            f"Training changes {name}, which is outside the model, so after resume it has its first value again."
             for name in self._with_globals.changed()
             if name not in places
         ][:1]

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from exptrain.system.failure import is_users_file
 from exptrain.training.state.tensors import is_plain_tensor
@@ -79,6 +80,7 @@ class ObjectWatch:
         """The objects whose attributes are watched."""
         self._dicts: list[tuple[str, dict[str, Any], Any]] = []
         self._seen: set[int] = set()
+        self._of_hooks: set[int] = set()
         for name, root in self._roots.items():
             self._visit(name, root, 0)
         self.before = {name: place.get() for name, place in self.places.items()}
@@ -87,6 +89,9 @@ class ObjectWatch:
         self._getters, self._keys = [place.container.get for place in keyed], [place.key for place in keyed]
         self._items = [_items(container) for container in whole if container]
         self._sized = [*whole, *(container for _, container, _ in self._dicts)]
+        # Most containers are a module's empty tables of hooks. They stay so until a hook is registered anywhere.
+        self._busy = [one for one in self._sized if one or id(one) not in self._of_hooks]
+        self._busy_sizes, self._hooks_so_far = list(map(len, self._busy)), RemovableHandle.next_id
         self._known = [set(container) for _, container, _ in self._dicts]
         self._values, self._sizes = list(self._current()), list(map(len, self._sized))
 
@@ -108,7 +113,11 @@ class ObjectWatch:
 
     def may_have_changed(self) -> bool:
         """Cheap enough for every step."""
-        return list(map(len, self._sized)) != self._sizes or not all(map(operator.is_, self._current(), self._values))
+        if self._hooks_so_far != RemovableHandle.next_id and list(map(len, self._sized)) != self._sizes:
+            return True
+        return list(map(len, self._busy)) != self._busy_sizes or not all(
+            map(operator.is_, self._current(), self._values)
+        )
 
     def changed(self) -> list[str]:
         if list(map(len, self._sized)) != self._sizes:
@@ -168,6 +177,7 @@ class ObjectWatch:
                     self._add(_joined(path, name), Place(item, name), depth, in_module=True)
             elif isinstance(item, set) or (key.endswith("_hooks") and "state_dict" not in key):
                 self.places[_joined(path, key)] = Place(item, None)
+                self._of_hooks.add(id(item))
                 for hook in _items(item):
                     self._visit(_joined(path, key), hook, depth + 1)
         self._visit(path, type(value), depth)

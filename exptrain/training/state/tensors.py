@@ -70,7 +70,7 @@ class TensorWatch:
             list(map(Tensor.data_ptr, self._trapped)) != self._addresses
             or list(map(_requires_grad, self._tensors)) != self._flags
             or any(map(WriteTrap.is_sprung, self.traps))
-            or not all(_has_same_bits(self.named[name], copy) for name, copy in self._copies.items())
+            or (bool(self._copies) and not all(_has_same_bits(self.named[n], copy) for n, copy in self._copies.items()))
         )
 
     def changed(self) -> list[str]:
