@@ -78,7 +78,7 @@ def callables_of(values: list[str | Spec], key: str) -> list[Callable[..., Any]]
     if values != [FROM_PYTHON]:
         found = [callable_of(value, key) for value in values]
     elif key in _passed:
-        passed = _passed[key] if isinstance(_passed[key], list | tuple) else [_passed[key]]
+        passed: Any = _passed[key] if isinstance(_passed[key], list | tuple) else [_passed[key]]
         found = [one() if inspect.isclass(one) else one for one in passed]
     else:
         raise ConfigError(f"This run got {key} from Python, so no command can call it again.")

@@ -27,7 +27,7 @@ class Position(NamedTuple):
     step: int = 0
     """The steps taken so far."""
     epoch: int = 1
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]
     """The batch's place in its pass."""
 
 

@@ -36,7 +36,7 @@ class Phases(Task):
         return tally
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, task in self.tasks.items():
             own = {key.removeprefix(f"{name}/"): value for key, value in tally.items() if key.startswith(f"{name}/")}
             metrics |= {f"{name}/{key}": value for key, value in task.metrics(own).items()}

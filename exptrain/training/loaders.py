@@ -50,7 +50,8 @@ class Loaders:
         child, index = next(self._turns)
         self._slots[index][: rows.nbytes] = rows.numpy().tobytes()
         child.send((part, epoch, len(rows), index))
-        self._asked.append((child, index, contents := []))
+        contents: list[Any] = []
+        self._asked.append((child, index, contents))
         return rows, contents
 
     def _receive(self) -> None:

@@ -14,7 +14,7 @@ from exptrain.data.loading.nested import map_leaves
 _TAG = "exptrain.type"
 _SIMPLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
 _NESTING = (dict, collections.OrderedDict, list, tuple)
-_NUMPY = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8(0).__reduce__()[0]]
+_NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8(0).__reduce__()[0]]
 _NUMPY += [type(np.dtype(code)) for code in "?bBhHiIlLefdFDU"]
 
 

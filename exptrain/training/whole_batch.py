@@ -36,8 +36,9 @@ class WholeBatchGradients(Gradients):
                 "task.whole_batch joins the outputs of a batch's shares, but their shapes differ. "
                 "Pad all batches to one length, or use strategy=single"
             )
+        predictions, targets = (torch.cat(side) for side in zip(*pairs, strict=True))
         with self.autocast():
-            loss = Loss(*self.task.compare(*(torch.cat(side) for side in zip(*pairs, strict=True)), whole))
+            loss = Loss(*self.task.compare(predictions, targets, whole))
         if loss.weight and loss.value.requires_grad:
             loss.value.backward()  # type: ignore[no-untyped-call]
         self.record(loss, batch.rows.numel(), step, part=batch.rows.numel() / whole)

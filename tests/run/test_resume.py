@@ -257,6 +257,18 @@ def test_a_run_of_format_1_from_another_machine_loads_and_resumes():
     assert resumed.summary["mlflow"]["run_id"]
 
 
+def test_a_checkpoint_of_format_2_resumes():
+    """tests/released/format2 was stopped by `max_time` in its first epoch. It is never regenerated."""
+    shutil.copytree(ROOT / "tests" / "released" / "format2", "run")
+    assert torch.load(next(Path("run/checkpoints").iterdir()), weights_only=True)["format"] == 2
+    resumed = resume("strategy.workers=3", "trainer.max_time=null")
+    words = ["model=cnn", "model.channels=[2]", "model.hidden=4", "model.batch_norm=true", "split.train=160"]
+    words += ["trainer.batch_size=16", "trainer.max_steps=25", "trainer.precision=fp64", "trainer.ema=0.9"]
+    unbroken = train(*words, "optimizer=sgd", "scheduler=cosine", "scheduler.warmup=3")
+    for name in ("last.pt", "best.pt"):  # The initial weights are fp32, as above.
+        assert_close(resumed.weights(name), unbroken.weights(name), 1e-6)
+
+
 def test_a_later_format_is_refused():
     summary = killed().dir / "summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"format": 99}))

@@ -90,7 +90,7 @@ class Optimization:
     def state(self) -> OptimizerState:
         """On the CPU, wherever the tensors are."""
         with self._quickly():
-            state = {"state_dict": self.optimizer.state_dict(), "names": self._names()}
+            state: OptimizerState = {"state_dict": self.optimizer.state_dict(), "names": self._names()}
         state["sizes"] = [len(group["params"]) for group in self.optimizer.param_groups]
         state["inner"] = {
             key: {n: dict(inner.state[t]) for n, t in self.tensors.items() if t in inner.state}

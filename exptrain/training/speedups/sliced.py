@@ -84,7 +84,6 @@ class SlicedUpdate:
         if takes_state:
             optimization.add(self._shared.in_order)
             optimization.load(state)
-        optimization.call_step.forget_layout()  # type: ignore[union-attr]
 
     def merge(self, weight: float, *, veto: bool = False) -> float | None:
         """Returns the total weight. If any rank has a `veto`, it returns None and the gradients stay as they were."""
