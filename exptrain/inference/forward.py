@@ -25,6 +25,8 @@ def prediction_for(run: SavedRun, inputs: Any) -> Tensor:
         output = output[None]
     if task == "classification" and isinstance(inputs, WholeBatch) and _scores_each_token(output, inputs.batch):
         output = output.movedim(2, 1)
+    elif task == "classification" and run.task_is_a_guess and _has_classes_last(output, inputs):
+        output = output.movedim(2, 1)
     if run.settings.task.outputs == "probabilities" or task not in ("classification", "binary"):
         return output
     return output.softmax(1) if task == "classification" else output.sigmoid()
@@ -45,6 +47,14 @@ def _output_for_batch(run: SavedRun, batch: Any) -> Any:
         needed = sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters.values())
         return model(*batch[: max(needed, 1)])
     return model(batch)
+
+
+def _has_classes_last(output: Tensor, inputs: Any) -> bool:
+    """A `task.step` may take scores in any layout. One row of them for each input token tells which."""
+    batch = inputs.batch if isinstance(inputs, WholeBatch) else inputs
+    tokens = batch[0] if isinstance(batch, tuple | list) else batch
+    is_tokens = isinstance(tokens, Tensor) and not tokens.is_floating_point()
+    return is_tokens and output.ndim == 3 and output.shape[:2] == tokens.shape
 
 
 def _scores_each_token(output: Tensor, batch: Any) -> bool:

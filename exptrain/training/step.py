@@ -16,6 +16,7 @@ from exptrain import seeds
 from exptrain.errors import TrainingError
 from exptrain.system.flags import Pulse
 from exptrain.tasks.base import Loss, Position, Task
+from exptrain.tasks.step import UserStep
 from exptrain.training.feed import Batch
 from exptrain.training.meter import Meter
 from exptrain.training.optim.optimization import Optimization
@@ -100,7 +101,7 @@ class Gradients:
         added = 0.0
         for content, count in self.micro_batches(batch, step, stream):
             loss, weight = self.compute(content, count, whole)
-            self.record(loss, count, step)
+            self.record(loss, count, step, is_share=count < whole)
             added += weight
         return added
 
@@ -119,13 +120,16 @@ class Gradients:
             (value if self.task.sums or weight == whole else value * (weight / whole)).backward()  # type: ignore[no-untyped-call]
         return loss, weight
 
-    def record(self, loss: Loss, count: int, step: int, part: float = 1.0) -> None:
+    def record(self, loss: Loss, count: int, step: int, part: float = 1.0, *, is_share: bool = False) -> None:
         """`part` is how much of the loss is this rank's."""
         total = self.task.total(loss.value.item(), loss.weight)
         if not math.isfinite(total):
             name = "NaN" if math.isnan(total) else "infinite"
             loss_name = f"loss of {self.phase}" if self.phase else "loss"
-            raise TrainingError(f"the {loss_name} is {name} at step {step + 1}. Lower optimizer.lr, or check the data")
+            advice = "Lower optimizer.lr, or check the data"
+            if is_share and isinstance(self.task, UserStep):
+                advice += ". If a share of a batch may hold no target, return the targets' count as `weight`"
+            raise TrainingError(f"the {loss_name} is {name} at step {step + 1}. {advice}")
         if total and not loss.value.requires_grad:
             raise TrainingError("the loss has no gradient. Does the model detach its output, or go through numpy?")
         self.meter.add(count, total * part, loss.weight * part, loss.further, self.phase)

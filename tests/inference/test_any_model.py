@@ -145,6 +145,24 @@ def test_a_dict_output_of_an_own_step():
     np.testing.assert_allclose(served(run.dir / "model", points.numpy())["probabilities"], expected, atol=1e-12)
 
 
+def next_token(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def tokens():
+    text = torch.randint(5, (20, 4), generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(text[:, :-1], text[:, 1:])
+
+
+def test_a_language_models_classes_are_in_its_last_dimension():
+    model = "model=custom", "model._target_=torch.nn.Embedding", "model.num_embeddings=5", "model.embedding_dim=5"
+    run = train(*model, "data=custom", f"data.train._target_={__name__}.tokens", f"task.step={__name__}.next_token")
+    torch.save(text := tokens().tensors[0], "text.pt")
+    finish("predict", run.dir, "text.pt", "-o", "out.npz")
+    expected = exptrain.load(run.dir)(text).softmax(2).detach()
+    np.testing.assert_allclose(np.load("out.npz")["probabilities"], expected.movedim(2, 1), atol=1e-6)
+
+
 class Generator(torch.nn.Linear):
     def __init__(self):
         super().__init__(5, 64)

@@ -65,4 +65,8 @@ def general_options(spec: Spec) -> Spec:
 
 def _for_torch(options: dict[str, Any], *, without: str) -> Spec:
     named = {name: value for name, value in options.items() if value is not None and name != without}
-    return named | ({"betas": tuple(named["betas"])} if isinstance(named.get("betas"), list) else {})
+    return named | (
+        {"betas": tuple(float(b) if type(b) is int else b for b in named["betas"])}
+        if isinstance(named.get("betas"), list)
+        else {}
+    )
