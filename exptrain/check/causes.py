@@ -11,15 +11,16 @@ from exptrain.training.torch_internals import is_batch_norm
 
 LOST_STATE = (
     "The run agrees until it resumes, so some state does not survive the checkpoint. Keep what the model, the loss or "
-    "the optimizer remembers between steps in a buffer, or in its state_dict()."
+    "the optimizer remembers between steps in a buffer, or in its state_dict(). A hook that remembers something needs "
+    "state_dict() and load_state_dict()."
 )
 _NOT_REPEATABLE = (
-    "The plain loop does not repeat its own result. The model, the loss or the data depends on something that no seed "
-    "fixes, such as the time or a generator without a seed."
+    "The plain loop does not repeat its own result. The model, the loss, a hook or the data depends on something that "
+    "no seed fixes, such as the time or a generator without a seed."
 )
 _ROUNDING = (
     "Rounding: the plain loop moves about as far when its first weights change in the last bit. A lower optimizer.lr, "
-    "or a larger optimizer.eps, keeps rounding errors from growing."
+    "a larger optimizer.eps, or fewer iterations of L-BFGS keep rounding errors from growing."
 )
 _UNKNOWN = (
     "No setting makes them agree. Look for what the model, the loss or the optimizer keeps outside itself, such as a "

@@ -11,6 +11,11 @@ from torch import Tensor
 from exptrain.training import storable
 
 
+def with_average(weights: Mapping[str, Any], average: Mapping[str, Tensor]) -> bytes:
+    """One saved state dict of all that is compared. `average` is that of `trainer.ema`."""
+    return storable.to_bytes({**weights, **{f"The average of {name}": tensor for name, tensor in average.items()}})
+
+
 def differences(ours: bytes, theirs: bytes) -> dict[str, float]:
     """The largest difference in each entry, in the model's order. It is relative where a value is above 1."""
     first, second = (storable.from_bytes(content) for content in (ours, theirs))

@@ -1,23 +1,27 @@
-"""Gives the plain loop its model, optimizer and batches, in a throwaway process, and watches it."""
+"""Gives the plain loop its model, optimizers, batches and hooks, in a throwaway process, and watches it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from exptrain import seeds
+from exptrain.check.difference import with_average
 from exptrain.check.draws import WithoutDraws
-from exptrain.check.reference import Inputs, WarmUp, plain_loop
-from exptrain.data.loading.generators import generators_of
+from exptrain.check.plain_batches import Batches
+from exptrain.check.plain_hooks import Run
+from exptrain.check.reference import Phase, plain_loop
 from exptrain.system.cores import granted_cores
 from exptrain.system.process import isolated
 from exptrain.training.job import Job
 from exptrain.training.prepare.fine_tuning import start_from_saved
-from exptrain.training.weights import as_file, snapshot
+from exptrain.training.prepare.trial import with_traits
+from exptrain.training.weights import snapshot
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,14 @@ class PlainResult:
     weights: bytes
     drew: bool
     """Whether the model or the loss drew random numbers in training."""
+    steps: int
+    """Fewer than were planned, if a hook stopped it."""
 
 
 @dataclass(frozen=True)
 class PlainRun:
     job: Job
+    scratch: Path
     steps_per_epoch: int
     without_draws: bool = False
 
@@ -49,47 +56,19 @@ class PlainRun:
 
     def _train(self, nudged: bool) -> PlainResult:
         job = self.job.with_settings(self.job.settings.changed("trainer", speedups=False))
-        model, batches = job.model, _Batches(job, self.steps_per_epoch)
-        torch.set_num_threads(granted_cores())
         if job.settings.trainer.weights:
-            start_from_saved(model, job.settings.trainer)
+            start_from_saved(job.model, job.settings.trainer)
         for weight in job.trainable().values() if nudged else ():
             weight.detach().copy_(weight.detach().nextafter(torch.randn_like(weight)))
-        optimizer = job.optimizer_factory().build(dict(model.named_parameters()))
-        schedules = job.schedule_factory(self.steps_per_epoch)
-        warmup = WarmUp(optimizer, schedules.warmup_steps, lambda: schedules.build(optimizer))
-        with WithoutDraws() if self.without_draws else contextlib.nullcontext():
-            plain_loop(model, job.task, optimizer, warmup, batches, job.settings)
-        return PlainResult(as_file(snapshot(model)), batches.drew)
-
-
-class _Batches:
-    """The rows of the real run's batches, with the random generators seeded as in one process."""
-
-    def __init__(self, job: Job, steps_per_epoch: int) -> None:
-        self._job, self._steps_per_epoch = job, steps_per_epoch
-        self._generators = list(generators_of(job.model).values())
-        self.drew = False
-
-    def __call__(self, part: str, epoch: int) -> Iterator[Inputs]:
-        job, size, steps = self._job, self._job.batch_size_of(part), self._steps_per_epoch
-        if part == "val":
-            for rows in job.data.val.rows.split(size) if len(job.data.val) else ():
-                yield self._inputs(part, 0, rows, int(rows[0]))
-            return
-        shuffler = seeds.generator("order", job.settings.seed, epoch)
-        order = job.sampler.order(job.data.train, shuffler)
-        for step, rows in enumerate(order.tensor_split(list(range(size, steps * size, size))), epoch * steps):
-            yield self._inputs(part, epoch, rows, step, 0)
-
-    def _inputs(self, part: str, epoch: int, rows: Tensor, *stream: int) -> Iterator[Any]:
-        settings, content = self._job.settings, self._job.readers[part].read(rows, epoch)
-        streams = [stream] if settings.loader.collate else [(epoch, row) for row in rows.tolist()]
-        for name, inputs in zip(streams, [content] if settings.loader.collate else content, strict=True):
-            seeds.seed_everything(seeds.derive("layers", settings.seed, part, *name))
-            before = [generator.state() for generator in self._generators]
-            yield inputs
-            self.drew |= part == "train" and before != [generator.state() for generator in self._generators]
+        draws = WithoutDraws() if self.without_draws else contextlib.nullcontext()
+        with draws, tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            job = with_traits(job)  # They tell which optimizers need a closure, and how the readers mask tokens.
+            torch.set_num_threads(granted_cores())
+            phases = [Phase(job, name, self.steps_per_epoch) for name in job.phase_names]
+            batches = Batches(job, self.steps_per_epoch)
+            run = Run(job, {phase.name: phase.optimizer for phase in phases}, Path(folder))
+            average = plain_loop(job, phases, batches, run)
+        return PlainResult(with_average(snapshot(job.model), average), batches.drew, run.step)
 
 
 class _ShortTypes(TorchFunctionMode):

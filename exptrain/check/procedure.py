@@ -81,14 +81,15 @@ def _comparable(run: Rehearsal, workers: int, say: Say) -> Rehearsal:
         say("note", "The comparison is on the CPU and without trainer.compile.")
     steps = job.count_batches(len(job.data.train))
     after_validation = steps + (steps > 1)  # Inside the second epoch, if that leaves a step to take.
-    return run.changed("trainer", device="cpu", compile=False, checkpoint_every_steps=after_validation)
+    resumed_at = min(after_validation, max((settings.trainer.max_steps or 2 * steps) - 1, 1))
+    return run.changed("trainer", device="cpu", compile=False, checkpoint_every_steps=resumed_at)
 
 
 def _in_best_precision(run: Rehearsal, say: Say) -> tuple[Rehearsal, Prepared, PlainResult]:
     def attempt(precision: str) -> tuple[Rehearsal, Prepared, PlainResult]:
         changed = dataclasses.replace(run, job=_rebuilt(run.job, precision))
         plan = changed.prepare()
-        return changed, plan, PlainRun(changed.job, plan.steps_per_epoch).result()
+        return changed, plan, PlainRun(changed.job, run.scratch, plan.steps_per_epoch).result()
 
     try:
         return attempt("fp64")
@@ -118,7 +119,7 @@ def _with_equal_draws(run: Rehearsal, plan: Prepared, drawn: PlainResult, say: S
         say("random", "The model draws random numbers. They are held equal in both loops.")
         return run, drawn
     try:
-        undrawn = PlainRun(run.job, plan.steps_per_epoch, without_draws=True).result()
+        undrawn = PlainRun(run.job, run.scratch, plan.steps_per_epoch, without_draws=True).result()
     except ChildFailed:
         undrawn = drawn
     if not undrawn.drew:
@@ -132,14 +133,14 @@ def _with_equal_draws(run: Rehearsal, plan: Prepared, drawn: PlainResult, say: S
 def _compare(run: Rehearsal, plan: Prepared, expected: PlainResult, say: Say) -> None:
     if expected.drew:
         run, expected = _with_equal_draws(run, plan, expected, say)
-    plain, unbroken = PlainRun(run.job, plan.steps_per_epoch, run.without_draws), run.train()
+    plain, unbroken = PlainRun(run.job, run.scratch, plan.steps_per_epoch, run.without_draws), run.train()
     found = differences(unbroken.last_weights, expected.weights)
     bound = _BOUND if plan.precision == "fp64" else _FP32_BOUND
     if bound < max(found.values()) <= _FP32_BOUND and plain.computes_below_fp64():
         bound = _FP32_BOUND
         say("note", f"The model computes partly in fp32 or less, so the bound is {bound:g}.")
-    steps = plan.steps_per_epoch * run.job.settings.trainer.epochs
-    say("compared", f"{_layout(run, unbroken.plan)} with a plain PyTorch loop, over {steps} steps in {plan.precision}.")
+    steps = f"{expected.steps} step{'s' * (expected.steps != 1)}"
+    say("compared", f"{_layout(run, unbroken.plan)} with a plain PyTorch loop, over {steps} in {plan.precision}.")
     if beyond(found, bound):
         cause = likely_cause(run, unbroken.plan.workers, plain, expected.weights, unbroken.last_weights, bound)
         raise _disagreement(found, bound, cause)
@@ -147,15 +148,13 @@ def _compare(run: Rehearsal, plan: Prepared, expected: PlainResult, say: Say) ->
     if beyond(resumed, bound):
         raise _disagreement(resumed, bound, LOST_STATE)
     largest = max(*found.values(), *resumed.values())
-    say(
-        "agree",
-        f"All weights and buffers are within {bound:g}, also after resuming. Largest difference: {largest:.1e}.",
-    )
+    what = "weights and buffers" if run.job.settings.trainer.ema is None else "weights, their averages and buffers"
+    say("agree", f"All {what} are within {bound:g}, also after resuming. Largest difference: {largest:.1e}.")
 
 
 def _disagreement(found: dict[str, float], bound: float, cause: str) -> ExptrainError:
     first, *others = beyond(found, bound)
-    more = f" So do {len(others)} more of the model's {len(found)} tensors." if others else ""
+    more = f" So do {len(others)} more of the {len(found)} tensors." if others else ""
     return ExptrainError(
         f"{first} differs from the plain loop's by {found[first]:.1e}, and the bound is {bound:g}.{more}\n"
         f"Likely cause: {cause}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from exptrain.check.difference import with_average
 from exptrain.check.draws import WithoutDraws
 from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError, TrainingError
@@ -17,6 +18,7 @@ from exptrain.storage.folder import RunFolder
 from exptrain.system.failure import Failure
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import Channel, Child, Done
+from exptrain.training import storable
 from exptrain.training.job import Job
 
 
@@ -26,6 +28,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     """Those that came during training."""
     last_weights: bytes = b""
+    """With their average, under `trainer.ema`."""
     checkpoint: Checkpoint | None = None
     """The first one at or after `trainer.checkpoint_every_steps`, or else the last."""
 
@@ -48,7 +51,7 @@ class Rehearsal:
             return _plan_of(supervisor)
 
     def train(self, start: Checkpoint | None = None) -> Outcome:
-        wanted = self.job.settings.trainer.checkpoint_every_steps or 0
+        wanted, last = self.job.settings.trainer.checkpoint_every_steps or 0, b""
         with self._supervisor(start) as supervisor:
             outcome = Outcome(_plan_of(supervisor))
             supervisor.send("train")
@@ -60,8 +63,13 @@ class Rehearsal:
                         outcome.notes.append(event.text)
                     case File(name="last.pt"):
                         outcome.last_weights = event.content
-                    case Checkpoint() if not outcome.checkpoint or outcome.checkpoint.step < wanted:
-                        outcome.checkpoint = event
+                    case Checkpoint():
+                        last = event.content
+                        if not outcome.checkpoint or outcome.checkpoint.step < wanted:
+                            outcome.checkpoint = event
+        if self.job.settings.trainer.ema is not None:
+            weights, saved = storable.from_bytes(outcome.last_weights), storable.from_bytes(last)
+            outcome.last_weights = with_average(weights, saved["ema"])
         return outcome
 
     def resume(self, earlier: Outcome) -> Outcome:

@@ -12,10 +12,12 @@ from exptrain.config.secrets import Redactor
 from exptrain.errors import ConfigError, ExptrainError, Interrupted
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Screen
+from exptrain.system import debugger
 from exptrain.system.failure import Failure
 from exptrain.system.process import Channel, Child, Done, redirect_output
 
 _POLL_SECONDS = 0.1
+_WHERE_NO_PROMPT = "under exptrain check. Train with strategy.workers=1, or set PYTHONBREAKPOINT=0"
 
 
 def start_check(overrides: Sequence[str], config_dir: str | None) -> None:
@@ -45,6 +47,7 @@ def start_check(overrides: Sequence[str], config_dir: str | None) -> None:
 
 def _check(config: Config, scratch: Path, channel: Channel) -> None:
     redirect_output(scratch / "setup.log")
+    debugger.install(channel.connection, _WHERE_NO_PROMPT)
     sys.path.append(str(Path.cwd()))
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # As in a run: each worker sets its own.
     from exptrain.check.procedure import check

@@ -12,29 +12,10 @@ from exptrain import cli
 from exptrain.config.completion import completions
 from exptrain.training.optim.schedule import Schedule
 from exptrain.training.speedups.optimizer import DirectStep
+from tests.check.words import TWO_WORKERS, own, thorough
 from tests.harness import ROOT, needs_fashion_mnist
 
-TWO_WORKERS = ("strategy=ddp_cpu", "strategy.workers=2")
 DICE = "task.loss._target_=tests.check.awkward.dice"
-
-
-def own(model, data="rows"):
-    return [
-        *("model=custom", f"model._target_=tests.check.awkward.{model}"),
-        *("data=custom", f"data.train._target_=tests.check.awkward.{data}"),
-        *("split.val=11", "split.test=5", "trainer.batch_size=8", "optimizer.lr=0.1"),
-    ]
-
-
-@pytest.fixture
-def check(capfd):
-    def checked(status, *words):
-        actual = cli.main(["check", *words])
-        output = "".join(capfd.readouterr())
-        assert actual == status, output
-        return output
-
-    return checked
 
 
 def test_the_default_config_agrees_and_leaves_nothing(check, monkeypatch, tmp_path):
@@ -49,16 +30,20 @@ def test_the_default_config_agrees_and_leaves_nothing(check, monkeypatch, tmp_pa
     ("words", "said"),
     [
         ([*own("Normalised"), *TWO_WORKERS, "scheduler=onecycle", "trainer.clip_grad_norm=0.1"], "on 2 workers with"),
-        ([*own("Net"), *TWO_WORKERS, DICE, "task.whole_batch=true", "scheduler=plateau"], "on 2 workers with"),
+        thorough([*own("Net"), *TWO_WORKERS, DICE, "task.whole_batch=true", "scheduler=plateau"], "on 2 workers with"),
         ([*own("ChangesInValidation"), "scheduler=step", "scheduler.step_size=1"], "within 1e-09"),
-        ([*own("Net"), "split.val=0", "trainer.batch_size=64"], "There is no validation part"),
-        (own("Noisy"), "held equal in both loops"),
+        thorough([*own("Net"), "split.val=0", "trainer.batch_size=64"], "There is no validation part"),
+        thorough(own("Noisy"), "held equal in both loops"),
         ([*own("Noisy"), *TWO_WORKERS], "Random layers are turned off"),
-        ([*own("Permutes"), *TWO_WORKERS], "Some draws cannot be turned off"),
-        ([*own("Permutes"), "strategy=pool", "strategy.update=sync", "strategy.workers=2"], "held equal in both"),
+        thorough([*own("Permutes"), *TWO_WORKERS], "Some draws cannot be turned off"),
+        thorough(
+            [*own("Permutes"), "strategy=pool", "strategy.update=sync", "strategy.workers=2"], "held equal in both"
+        ),
         ([*own("Net"), "strategy=fedavg", "strategy.clients=25"], "the comparison is under strategy=single"),
         (own("OnlyFp32"), "cannot run in fp64, so the bound is 0.0001"),
-        ([*own("PartlyFp32"), *TWO_WORKERS, "optimizer.lr=1"], "partly in fp32 or less, so the bound is 0.0001"),
+        thorough(
+            [*own("PartlyFp32"), *TWO_WORKERS, "optimizer.lr=1"], "partly in fp32 or less, so the bound is 0.0001"
+        ),
     ],
 )
 def test_it_agrees_and_says_how_it_compared(check, words, said):
@@ -69,15 +54,17 @@ def test_it_agrees_and_says_how_it_compared(check, words, said):
     ("words", "cause"),
     [
         ([*own("Normalised"), *TWO_WORKERS, "strategy.sync_batch_norm=false"], "Set strategy.sync_batch_norm=true"),
-        ([*own("Normalised"), "trainer.accumulate=2"], "BatchNorm sees only a part of each batch under trainer.accum"),
-        ([*own("Normalised"), *TWO_WORKERS, "strategy.shares=2"], "under strategy.shares=2"),
+        thorough(
+            [*own("Normalised"), "trainer.accumulate=2"], "BatchNorm sees only a part of each batch under trainer.accum"
+        ),
+        thorough([*own("Normalised"), *TWO_WORKERS, "strategy.shares=2"], "under strategy.shares=2"),
         ([*own("Net"), *TWO_WORKERS, DICE], "Set task.whole_batch=true"),
-        ([*own("Observes"), *TWO_WORKERS, "strategy.exact=false"], "Set strategy.exact=true"),
-        ([*own("Centres"), *TWO_WORKERS], "each of the 2 workers sees only a share"),
-        ([*own("Net", "CountedRows"), "loader.workers=2"], "Set loader.workers=0"),
-        (own("WarmsUp"), "does not survive the checkpoint"),
+        thorough([*own("Observes"), *TWO_WORKERS, "strategy.exact=false"], "Set strategy.exact=true"),
+        thorough([*own("Centres"), *TWO_WORKERS], "each of the 2 workers sees only a share"),
+        thorough([*own("Net", "CountedRows"), "loader.workers=2"], "Set loader.workers=0"),
+        thorough(own("WarmsUp"), "does not survive the checkpoint"),
         (own("ReadsTheClock"), "does not repeat its own result"),
-        ([*own("Chaotic"), *TWO_WORKERS], "Rounding"),
+        thorough([*own("Chaotic"), *TWO_WORKERS], "Rounding"),
     ],
 )
 def test_a_difference_is_named_with_its_cause(check, words, cause):
@@ -88,6 +75,7 @@ def test_a_difference_is_named_with_its_cause(check, words, cause):
     assert "Also" not in found
 
 
+@pytest.mark.thorough
 def test_two_causes_are_both_named(check):
     output = check(1, *own("Normalised"), *TWO_WORKERS, "strategy.sync_batch_norm=false", DICE)
     assert "Set strategy.sync_batch_norm=true. Also: The loss couples" in output
@@ -123,8 +111,8 @@ def test_mistakes_and_failures_are_reported_as_in_a_run(check, status, words, sa
     ("name", "words"),
     [
         ("vae", ["+experiment=vae"]),
-        ("text", ["+experiment=text", "data.train.longest=40"]),
-        ("gossip", ["+strategy=gossip"]),
+        thorough("text", ["+experiment=text", "data.train.longest=40"]),
+        thorough("gossip", ["+strategy=gossip"]),
         pytest.param(
             "fine_tuning",
             ["+experiment=fine_tuning", "trainer.weights=start.pt", "trainer.batch_size=4", "data.train.size=32"],
@@ -147,7 +135,7 @@ def test_keys_are_completed_after_check():
     "words",
     [
         "scheduler=cosine scheduler.warmup=2 loader.sampler=balanced",
-        "scheduler=step scheduler.step_size=1 scheduler.warmup=0.3 trainer.eval_samples=9",
+        thorough("scheduler=step scheduler.step_size=1 scheduler.warmup=0.3 trainer.eval_samples=9"),
     ],
 )
 def test_warm_up_and_samplers_agree(check, words):
