@@ -69,7 +69,7 @@ class Phase:
         needs = self._job.traits.closures.get(self.name)
         if needs is not Closure.CALLED_FIRST:
             closure()
-        self.optimizer.step(*([closure] if needs else []))  # type: ignore[call-overload]
+        self.optimizer.step(*([closure] if needs else []))  # type: ignore[arg-type]
         return logged[0] if logged else {}
 
     def observe(self, validated: float) -> None:

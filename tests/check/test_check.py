@@ -39,8 +39,8 @@ def test_the_default_config_agrees_and_leaves_nothing(check, monkeypatch, tmp_pa
         thorough(
             [*own("Permutes"), "strategy=pool", "strategy.update=sync", "strategy.workers=2"], "held equal in both"
         ),
-        ([*own("Net"), "strategy=fedavg", "strategy.clients=25"], "the comparison is under strategy=single"),
-        (own("OnlyFp32"), "cannot run in fp64, so the bound is 0.0001"),
+        thorough([*own("Net"), "strategy=fedavg", "strategy.clients=25"], "the comparison is under strategy=single"),
+        thorough(own("OnlyFp32"), "cannot run in fp64, so the bound is 0.0001"),
         thorough(
             [*own("PartlyFp32"), *TWO_WORKERS, "optimizer.lr=1"], "partly in fp32 or less, so the bound is 0.0001"
         ),
@@ -53,7 +53,9 @@ def test_it_agrees_and_says_how_it_compared(check, words, said):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([*own("Normalised"), *TWO_WORKERS, "strategy.sync_batch_norm=false"], "Set strategy.sync_batch_norm=true"),
+        thorough(
+            [*own("Normalised"), *TWO_WORKERS, "strategy.sync_batch_norm=false"], "Set strategy.sync_batch_norm=true"
+        ),
         thorough(
             [*own("Normalised"), "trainer.accumulate=2"], "BatchNorm sees only a part of each batch under trainer.accum"
         ),
@@ -63,7 +65,7 @@ def test_it_agrees_and_says_how_it_compared(check, words, said):
         thorough([*own("Centres"), *TWO_WORKERS], "each of the 2 workers sees only a share"),
         thorough([*own("Net", "CountedRows"), "loader.workers=2"], "Set loader.workers=0"),
         thorough(own("WarmsUp"), "does not survive the checkpoint"),
-        (own("ReadsTheClock"), "does not repeat its own result"),
+        thorough(own("ReadsTheClock"), "does not repeat its own result"),
         thorough([*own("Chaotic"), *TWO_WORKERS], "Rounding"),
     ],
 )

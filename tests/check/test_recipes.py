@@ -50,7 +50,7 @@ RECIPES = {
     "prediction key": [*recipe("Keyworded", "dicts"), "task.prediction_key=scores"],
     "one by one": [
         *(*recipe("Dropping"), "loader.collate=false", f"hooks.after_step={HERE}.shake", "scheduler=plateau"),
-        *("scheduler.patience=0", "trainer.validate_every_steps=1", "trainer.monitor=val/accuracy", "split.val=8"),
+        *("scheduler.patience=0", "trainer.validate_every_steps=1", "trainer.monitor=val/accuracy"),
     ],
     "causal": language_model("causal"),
     "masked": language_model("masked"),
