@@ -31,7 +31,7 @@ class Loop:
                 schedule.replay(progress.step, progress.monitored)
         self.log = MetricsLog(worker, progress, lambda: strategy.rates() | strategy.metrics())
         optimizers = {name: optimization.optimizer for name, optimization in optimizations.items()}
-        self.hooks = Hooks(worker, progress, optimizers, strategy.on_rank_0, folder)
+        self.hooks = Hooks(worker, progress, optimizers, strategy.on_rank_0, folder, self.log.latest)
         self.average = None if trainer.ema is None else WeightAverage(job.model, trainer.ema)
 
         job.model.train()
@@ -69,20 +69,27 @@ class Loop:
                 log.summary()
             if votes & _STOP:
                 return False
-            if progress.ends_epoch and not progress.is_over:
-                hooks.call("before_epoch", log.latest)
-                if progress.is_over:
-                    checkpoints.save()
+            if progress.ends_epoch and not progress.is_over and hooks.has("before_epoch"):
+                self.begin_epoch()
             if progress.is_over:
                 break
 
         # This validation comes after the last checkpoint, so a run that resumes knows nothing of it.
-        if progress.stopped_by:
+        if progress.needs_extra_validation:
             log.losses_if_due(now=True)
-            if not (progress.is_validated or self.validate()):
+            if not self.validate():
                 return False
-            log.summary()
+        log.summary()
         return self.test()
+
+    def begin_epoch(self) -> None:
+        for schedule in self.schedules:  # As in a plain loop, the hook finds the new epoch's learning rate.
+            schedule.advance_to(self.progress.step)
+        self.hooks.call("before_epoch")
+        if self.average:
+            self.average.follow_model()
+        if self.progress.stopped_by:
+            self.checkpoints.save()
 
     def validate(self) -> bool:
         """Returns False if a signal cut it short."""
@@ -96,7 +103,7 @@ class Loop:
             for schedule in self.schedules if metrics else ():
                 schedule.observe(progress.monitored_in(metrics))
             self.checkpoints.keep_validated_weights()
-            self.hooks.call("after_validation", self.log.latest)
+            self.hooks.call("after_validation")
         return True
 
     def test(self) -> bool:

@@ -23,10 +23,8 @@ def prediction_for(run: SavedRun, inputs: Any) -> Tensor:
     output, task = prediction_of(outputs, run.settings.task.prediction_key), run.fitted.task
     if task == "classification" and output.ndim == 1:
         output = output[None]
-    if task == "classification" and isinstance(inputs, WholeBatch) and _scores_each_token(output, inputs.batch):
-        output = output.movedim(2, 1)
-    elif task == "classification" and run.task_is_a_guess and _has_classes_last(output, inputs):
-        output = output.movedim(2, 1)
+    if task == "classification" and _scores_each_token(run, output, inputs):
+        output = output.movedim(2, 1)  # The readers' writers expect the classes in dimension 1.
     if run.settings.task.outputs == "probabilities" or task not in ("classification", "binary"):
         return output
     return output.softmax(1) if task == "classification" else output.sigmoid()
@@ -49,17 +47,12 @@ def _output_for_batch(run: SavedRun, batch: Any) -> Any:
     return model(batch)
 
 
-def _has_classes_last(output: Tensor, inputs: Any) -> bool:
-    """A `task.step` may take scores in any layout. One row of them for each input token tells which."""
+def _scores_each_token(run: SavedRun, output: Tensor, inputs: Any) -> bool:
+    """Hugging Face's models put the classes last, and with a `task.step` any model may."""
     batch = inputs.batch if isinstance(inputs, WholeBatch) else inputs
-    tokens = batch[0] if isinstance(batch, tuple | list) else batch
-    is_tokens = isinstance(tokens, Tensor) and not tokens.is_floating_point()
-    return is_tokens and output.ndim == 3 and output.shape[:2] == tokens.shape
-
-
-def _scores_each_token(output: Tensor, batch: Any) -> bool:
-    """Hugging Face's models put the classes last, and the readers' writers expect them in dimension 1."""
-    if output.ndim != 3 or not isinstance(batch, Mapping):
-        return False
-    values = map(restacked, batch.values())
-    return any(isinstance(v, Tensor) and not v.is_floating_point() and v.shape == output.shape[:2] for v in values)
+    if isinstance(inputs, WholeBatch) and isinstance(batch, Mapping):
+        values = list(map(restacked, batch.values()))
+    else:
+        values = [batch[0] if isinstance(batch, tuple | list) else batch] if run.task_is_a_guess else []
+    tokens = (value for value in values if isinstance(value, Tensor) and not value.is_floating_point())
+    return output.ndim == 3 and any(value.shape == output.shape[:2] for value in tokens)

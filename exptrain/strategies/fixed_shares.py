@@ -114,15 +114,17 @@ class FixedSharesStep(RankStep):
             yield
 
     def on_rank_0(self, work: Callable[[], None]) -> None:
-        world = self.worker.world
         self._watch.mark()
         super().on_rank_0(work)
+        self._watch.accept()
+
+    def copy_model_from_rank_0(self) -> None:
+        world = self.worker.world
         self._watch.scratch.mark()
         if reason := SideEffects(self._watch, world, self.worker.note).copy_from_rank_0():
             raise TrainingError(f"after a hook, {reason}. Leave out strategy.shares")
         for tensor in self._shares.changing.values():
             tensor.data.copy_(torch.from_numpy(world.broadcast(tensor.detach().numpy())))
-        self._watch.accept()
 
     def evaluate(self, part: str) -> dict[str, float] | None:
         metrics = evaluate(self.worker, part, on_each_rank=self._shares.evaluation_changes_model)

@@ -38,8 +38,9 @@ class RankStep(Step):
         self._closures = worker.job.traits.closures
         if worker.job.settings.task.phases:
             self.phases = [self._phase(name, phase.every) for name, phase in worker.job.settings.task.phases.items()]
-        if worker.job.hooks.get("after_step"):  # It sees the last gradients, as in a plain loop.
-            self.phases[-1].optimization.clears_gradients = False
+        if worker.job.hooks.get("after_step"):  # It sees the gradients, as in a plain loop. They are cleared after it.
+            for optimization in optimizations.values():
+                optimization.clears_gradients = False
 
     def __call__(self, batches: Iterable[Batch], *, whole: int, step: int, stream: int = 0) -> None:
         self._samples_before = self.worker.meter.samples
@@ -49,6 +50,8 @@ class RankStep(Step):
         self.worker.meter.samples = self._samples_before  # They count once, however many phases see them.
         if self.is_alone and not self.worker.leads:
             return
+        if not phase.optimization.clears_gradients:
+            self.worker.job.model.zero_grad()
         if phase.gradients.phase not in self._closures:
             super().take(phase, batches, whole, step, stream)
             return
@@ -81,19 +84,24 @@ class RankStep(Step):
                 load_into(self.worker.job.model, weights, from_earlier=True)
 
     def on_rank_0(self, work: Callable[[], None]) -> None:
-        """Also gives the other ranks what `work` changed in the optimizers. Subclasses add the model."""
-        world, optimizations = self.worker.world, self.optimizations.values()
-        is_copied = world.size > 1 and not self.is_alone
-        before = [optimization.signature() for optimization in optimizations if is_copied]
+        """Calls a hook, and gives the other ranks what it changed."""
+        world, model, optimizations = self.worker.world, self.worker.job.model, self.optimizations.values()
+        before = [one.signature() for one in optimizations if world.size > 1 and not self.is_alone]
         if self.worker.leads:
             work()
-        else:
-            self.worker.job.model.zero_grad()
-        for optimization, signature in zip(optimizations, before, strict=False):
+            for optimization in optimizations:
+                optimization.adopt_new_parameters(model)
+        model.zero_grad()
+        if before:
+            self.copy_model_from_rank_0()
+        for optimization, signature in zip(optimizations, [] if self.is_alone else before, strict=False):
             if world.any(optimization.signature() != signature):
                 state = world.broadcast(optimization.state() if self.worker.leads else {})
                 if not self.worker.leads:
                     optimization.load(state)
+
+    def copy_model_from_rank_0(self) -> None:
+        """After a hook. With one rank there is nothing to do."""
 
     def state_dict(self) -> dict[str, Any]:
         return {f"optimizer{name and '/'}{name}": one.state() for name, one in self.optimizations.items()}

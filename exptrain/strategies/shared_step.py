@@ -27,7 +27,10 @@ from exptrain.training.torch_internals import has_gradient_hooks
 from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.training.worker import Worker
 
-_UNSYNCHRONISED = "BatchNorm cannot be synchronised where shares take different paths, or for a gradient's gradient"
+_UNSYNCHRONISED = (
+    "BatchNorm cannot be synchronised where the shares take different paths, in a subclass with its own arithmetic, "
+    "or for the gradient of a gradient"
+)
 
 _FAILED = "the model changes itself, and fails on a share of a batch"
 
@@ -124,12 +127,14 @@ class SharedStep(RankStep):
         watch.mark()
         if not self._evaluates_alone:
             metrics = evaluate(self.worker, part)
-            if self._world.any(bool(watch.changes() or watch.scratch.carried)):
+            if self._world.any(bool(watch.changes() or watch.scratch.carried or self._statistics.has_changed())):
                 self._evaluates_alone = True
                 watch.rewind()
+                self._statistics.rewind()
         if self._evaluates_alone:
             watch.mark()
             metrics = evaluate(self.worker, part, ranks=1)
+            self._statistics.average(self._world, float(self.worker.leads))
             if (reason := self._side_effects.copy_from_rank_0()) and self._exact:
                 self.go_alone(reason)
         self._accept_changes()
@@ -143,12 +148,14 @@ class SharedStep(RankStep):
         self._accept_changes()
 
     def on_rank_0(self, work: Callable[[], None]) -> None:
-        if self.is_alone:
-            super().on_rank_0(work)
-            return
-        self._watch.mark()
+        if not self.is_alone:
+            self._watch.mark()
         super().on_rank_0(work)
-        self._watch.scratch.mark()  # A hook may look at what the last batch left.
+
+    def copy_model_from_rank_0(self) -> None:
+        for name in sorted(self._watch.scratch.carried)[:1]:
+            self.worker.note(f"A hook reads {name}, which holds only what rank 0's last samples left there.")
+        self._watch.scratch.mark()
         self._statistics.average(self._world, float(self.worker.leads))
         if reason := self._side_effects.copy_from_rank_0():
             self.go_alone(reason)

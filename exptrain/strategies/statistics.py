@@ -59,6 +59,9 @@ class StatisticsAverage:
             earlier = self._changes.get(name)
             self._changes[name] = change if earlier is None or earlier.shape != change.shape else earlier + change
 
+    def has_changed(self) -> bool:
+        return not all(torch.equal(self._now(name), start) for name, start in self._start.items())
+
     def rewind(self) -> None:
         for name, start in self._start.items():
             assign(self._now(name), start)

@@ -61,6 +61,10 @@ class Task:
         self.sums = getattr(self.criterion, "reduction", keywords.get("reduction")) == "sum"
         """Whether the loss is a sum over the samples, not a mean."""
 
+    @property
+    def uses_position(self) -> bool:
+        return False
+
     def move_to(self, device: torch.device) -> None:
         """Moves what the loss holds, such as class weights."""
         if isinstance(self.criterion, nn.Module):

@@ -18,6 +18,10 @@ class Phases(Task):
         of_phases = {f"{name}/{metric}": mode for name, task in tasks.items() for metric, mode in task.modes.items()}
         self.modes = {"loss": "min"} | of_phases  # type: ignore[misc]
 
+    @property
+    def uses_position(self) -> bool:
+        return any(task.uses_position for task in self.tasks.values())
+
     def move_to(self, device: torch.device) -> None:
         for task in self.tasks.values():
             task.move_to(device)

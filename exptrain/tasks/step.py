@@ -50,6 +50,10 @@ class UserStep(Task):
         own = {name: ratio(total, tally["weight"]) for name, total in tally.items() if name not in ("weight", FITTING)}
         return own | {name: value for name, value in self._usual.summarize(tally).items() if name not in own}
 
+    @property
+    def uses_position(self) -> bool:
+        return bool(self._wanted)
+
     @functools.cached_property
     def _wanted(self) -> list[str]:
         """The parameters that get the run's position. One with a value, from the config or as its default, keeps it."""

@@ -83,7 +83,9 @@ class Checkpointer:
             worker.send(File("best.pt", content))
         if progress.step in kept:
             worker.send(File(f"weights/step-{progress.step:09}.pt", content))
-            if not progress.stopped_by:  # Else a run that resumes would miss the file that this one displaced.
+            if (
+                progress.stopped_by != "max_time"
+            ):  # Else a run that resumes would miss the file that this one displaced.
                 worker.send(KeptWeights([f"step-{step:09}.pt" for step in kept]))
 
     def is_due(self, *, validated: bool) -> bool:

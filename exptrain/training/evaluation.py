@@ -1,11 +1,12 @@
 """Validation and testing, shared out over the ranks. Each sample counts exactly once."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from exptrain.tasks.base import Tally, add_tallies
 from exptrain.tasks.own_metrics import Observations
@@ -50,18 +51,27 @@ def measure(
 ) -> list[Tally] | None:
     """A tally for each batch, or None if the run was told to stop. `places` number the batches in their pass."""
     job, tallies = worker.job, list[Tally]()
-    job.model.eval()
-    for number, batch in enumerate(worker.feed.batches(part, 0, requests)):
-        job.task.position = job.task.position._replace(index=places[number] if places else number)
-        row = int(batch.rows[0])
-        observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
-        tallies.append({})
-        for content, count in batch.seeded_micro_batches(job.settings.seed, part, row):
-            if worker.stop.signal:
-                job.model.train()
-                return None
-            with job.autocast():
-                tallies[-1] = add_tallies(tallies[-1], job.task.measure(job.model, content, count, observer))
-            worker.world.pulse.beat()
-    job.model.train()
+    with in_evaluation_mode(job.model):
+        for number, batch in enumerate(worker.feed.batches(part, 0, requests)):
+            job.task.position = job.task.position._replace(index=places[number] if places else number)
+            row = int(batch.rows[0])
+            observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
+            tallies.append({})
+            for content, count in batch.seeded_micro_batches(job.settings.seed, part, row):
+                if worker.stop.signal:
+                    return None
+                with job.autocast():
+                    tallies[-1] = add_tallies(tallies[-1], job.task.measure(job.model, content, count, observer))
+                worker.world.pulse.beat()
     return tallies
+
+
+@contextlib.contextmanager
+def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """A layer that was in evaluation mode before, as a hook may have left it, is so afterwards too."""
+    resting = [module for module in model.modules() if not module.training]
+    model.eval()
+    yield
+    model.train()
+    for module in resting:
+        module.training = False

@@ -1,5 +1,6 @@
 """The user's hooks. They run on rank 0 only, and the strategy gives the other ranks what they changed."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -14,7 +15,9 @@ from exptrain import seeds
 from exptrain.errors import TrainingError
 from exptrain.storage.events import File, Metrics, safe_name
 from exptrain.training import artifacts
+from exptrain.training.evaluation import in_evaluation_mode
 from exptrain.training.progress import Progress
+from exptrain.training.state.data_changes import DataChanges
 from exptrain.training.worker import Worker
 
 _OF_EVERY_ROW = ("step", "epoch", "time")
@@ -71,29 +74,38 @@ class Hooks:
         optimizers: Mapping[str, Optimizer],
         on_rank_0: Callable[[Callable[[], None]], None],
         folder: Path,
+        logged: dict[str, float],
     ) -> None:
+        """`logged` is kept up to date with each metric's last value."""
+        self._logged = logged
         self._worker, self._progress, self._on_rank_0 = worker, progress, on_rank_0
-        self._hooks = worker.job.hooks
+        self._hooks, self._data = worker.job.hooks, DataChanges(worker)
         self._run = Run(worker.job.model, dict(optimizers), 0, 0, {}, folder, worker.send)
 
     def has(self, key: str) -> bool:
         return bool(self._hooks.get(key))
 
-    def call(self, key: str, metrics: Mapping[str, float]) -> None:
-        """`metrics` are those that are new."""
-        self._run.metrics |= metrics
+    def call(self, key: str, unlogged: Mapping[str, float] = {}) -> None:
         if self.has(key):
+            self._run.metrics |= self._logged | dict(unlogged)
             self._on_rank_0(functools.partial(self._call, key))
+            self._data.share()
             if self._worker.world.any(self._run._is_stopped):
                 self._progress.stopped_by = "hook"
 
     def state_dict(self) -> dict[str, Any]:
         stopped_in = self._progress.length.steps if self._progress.stopped_by == "hook" else None
         states = {name: hook.state_dict() for name, hook in stateful(self._hooks).items()}
-        return {"states": states, "metrics": self._run.metrics, "stopped_in_run_of": stopped_in}
+        return {
+            "states": states,
+            "metrics": self._run.metrics | self._logged,
+            "data": self._data.so_far,
+            "stopped_in_run_of": stopped_in,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run.metrics = dict(state["metrics"])
+        self._data.apply(state.get("data", {}))
         for name, hook in stateful(self._hooks).items():
             if name in state["states"]:
                 hook.load_state_dict(state["states"][name])
@@ -104,13 +116,12 @@ class Hooks:
         run, progress = self._run, self._progress
         run.step, run.epoch = progress.step, progress.epoch + (key == "before_epoch")
         seeds.seed_everything(seeds.derive(key, self._worker.job.settings.seed, run.step))
-        if key == "after_validation":
-            run.model.eval()
-        for hook in self._hooks[key]:
-            hook(run)
-            self._worker.world.pulse.beat()
-        if key == "after_validation":
-            run.model.train()
+        data = self._data.watch()
+        with in_evaluation_mode(run.model) if key == "after_validation" else contextlib.nullcontext():
+            for hook in self._hooks[key]:
+                hook(run)
+                self._worker.world.pulse.beat()
+        self._data.note_changes(data)
         run.model.zero_grad()
 
 

@@ -52,7 +52,7 @@ class MetricsLog:
         own = copy.copy(self._worker.meter)
         own.add_losses(self._before_step, sign=-1)
         self._before_step = copy.copy(self._worker.meter)
-        return self.latest | self._means(self._worker.world.gather(own))
+        return self._means(self._worker.world.gather(own))
 
     def losses_if_due(self, *, now: bool = False) -> None:
         progress, worker = self._progress, self._worker

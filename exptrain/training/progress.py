@@ -57,9 +57,13 @@ class Progress:
     def validation_is_due(self) -> bool:
         last = self.validations[-1][0] if self.validations else 0
         may_validate = self.ends_epoch or bool(self.trainer.validate_every_steps)
-        return last < self.step == self._steps or (
-            may_validate and crossed(last, self.step, self._steps_per_validation)
-        )
+        # The loop validates the last of `max_steps` by itself, so that a longer run need not know of it.
+        is_final = last < self.step == self._steps and not self.trainer.max_steps
+        return is_final or (may_validate and crossed(last, self.step, self._steps_per_validation))
+
+    @property
+    def needs_extra_validation(self) -> bool:
+        return not self.is_validated and (bool(self.stopped_by) or self.step == self._steps)
 
     @property
     def monitored(self) -> list[float]:

@@ -69,13 +69,19 @@ class SyncBatchNorm:
         self._numbers = self._message.numpy()
         self._normalise = torch.compiler.disable(self._forward) if compiled else self._forward
         self.has_failed = self._is_idle = False
+        tracking = ((number, layer) for number, layer in enumerate(self._layers) if layer.running_mean is not None)
+        self._rewritten = [(n, layer) for n, layer in tracking if type(layer).forward is not nn.BatchNorm1d.forward]
+        """Subclasses with a `forward` of their own, which may never call torch's function."""
 
     @contextlib.contextmanager
     def synchronised(self, *, is_idle: bool) -> Iterator[None]:
         """Around a forward and backward pass. Afterwards all ranks agree on `has_failed`."""
         self.has_failed, self._is_idle = False, is_idle
+        self._unreached = {number: layer.running_mean.clone() for number, layer in self._rewritten}
         with replaced(self._layers, self._normalise):
             yield
+        if not all(torch.equal(self._layers[number].running_mean, old) for number, old in self._unreached.items()):
+            self.exchange(_CANNOT)
         self.wait_for_others()
 
     def wait_for_others(self) -> None:
@@ -110,6 +116,7 @@ class SyncBatchNorm:
         momentum: float,
         eps: float,
     ) -> Tensor:
+        self._unreached.pop(number, None)
         values = input.float() if input.dtype == torch.bfloat16 else input
         with torch.no_grad():
             count, mean, variance = self._moments(3 * number, values.detach())

@@ -11,8 +11,16 @@ from exptrain.training.device import CPU, moved
 
 class WeightAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._weights, self._decay = dict(model.named_parameters()), decay
-        self._average = {name: tensor.detach().clone() for name, tensor in self._weights.items()}
+        self._model, self._decay = model, decay
+        self._weights, self._average = dict[str, Tensor](), dict[str, Tensor]()
+        self.follow_model()
+
+    def follow_model(self) -> None:
+        """Starts an average for each parameter that has none, such as those of a layer that a hook has added."""
+        known = set(self._weights.values())
+        new = {name: tensor for name, tensor in self._model.named_parameters() if tensor not in known}
+        self._weights |= new
+        self._average |= {name: tensor.detach().clone() for name, tensor in new.items()}
 
     def update(self) -> None:
         for name, average in self._average.items():

@@ -86,6 +86,15 @@ def test_a_loss_that_couples_samples_gets_the_whole_batch(loss, more):
     assert "alone" not in str(run.summary["notes"])
 
 
+def ramping(model, batch, epoch):
+    return functional.cross_entropy(model(batch[0]), batch[1]) + (epoch - 1) * contrasting(model, batch)
+
+
+def test_a_coupled_term_that_starts_later_is_told_of():
+    run = train(*own(), "strategy=ddp_cpu", "strategy.workers=2", f"task.step={__name__}.ramping")
+    assert "set task.whole_batch=true" in str(run.summary["notes"])
+
+
 def test_a_step_that_couples_samples_gets_the_whole_batch_or_is_told_of_it():
     words = *own(), "strategy=ddp_cpu", "strategy.workers=3", f"task.step={__name__}.contrasting"
     expected = plain.fit(plain.fresh(mine.Net), mine.Points(), loss=info_nce)

@@ -57,6 +57,49 @@ def test_layers_that_are_unfrozen_before_an_epoch(strategy, hook):
     assert "alone" not in str(run.summary["notes"])
 
 
+class Curriculum(mine.Points):
+    latest = None
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.scale, Curriculum.latest = 1.0, self
+
+    def __getitem__(self, row):
+        return self.x[row] * self.scale, self.y[row]
+
+
+def harder_with_resting_statistics(run):
+    Curriculum.latest.scale = float(run.epoch)
+    run.model.norm.train(run.epoch == 1)
+
+
+@on_1_and_3
+def test_a_hook_changes_the_data_and_a_layers_mode_for_all_workers_and_through_validations(strategy):
+    words = *own(), *strategy, "model.norm=true", f"data.train._target_={HERE}.Curriculum"
+    words += f"hooks.before_epoch={HERE}.harder_with_resting_statistics", "trainer.validate_every_steps=3"
+    model, data = plain.fresh(mine.Net, norm=True), mine.Points()
+    plain.fit(model, data, optimizer := plain.sgd(model), plain.in_order(epochs=1))
+    model.norm.eval()
+    data.x *= 2
+    plain.fit(model, data, optimizer, plain.in_order(epochs=1))
+    assert_close(killed_and_resumed(*words).weights(), model)
+
+
+def grow(run):
+    if run.epoch == 2:
+        run.model.dropout = nn.PReLU().double()
+        run.optimizer.add_param_group({"params": run.model.dropout.parameters()})
+
+
+@on_1_and_3
+def test_a_layer_that_a_hook_adds_trains(strategy):
+    model = plain.fresh(mine.Net)
+    plain.fit(model, mine.Points(), optimizer := plain.sgd(model), plain.in_order(epochs=1))
+    grow(type("Run", (), {"model": model, "optimizer": optimizer, "epoch": 2}))
+    plain.fit(model, mine.Points(), optimizer, plain.in_order(epochs=1))
+    assert_close(train(*own(), *strategy, f"hooks.before_epoch={HERE}.grow", "trainer.ema=0.5").weights(), model)
+
+
 def prune_late(run):
     if run.epoch == 2:
         prune.l1_unstructured(run.model.first, "weight", 0.5)
@@ -208,9 +251,10 @@ def test_a_run_that_is_counted_in_steps(strategy):
     for step in best:
         assert_close(run.weights(f"weights/step-{step:09}.pt"), losses[step][1])
 
+    words += "scheduler=plateau", "scheduler.patience=0", "scheduler.threshold=0.2"
     longer = train(*words, "trainer.max_steps=5")
     exptrain.resume(longer.dir, "trainer.max_steps=14", quiet=True)
-    assert_close(longer.weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
+    assert_close(longer.weights(), train(*words, "trainer.max_steps=14").weights())
 
 
 @under("single", "ddp_cpu", "local_sgd")

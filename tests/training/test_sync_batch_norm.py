@@ -63,6 +63,28 @@ def test_a_layer_that_only_some_workers_reach(strategy):
     assert_close(run.weights(), plain.fit(plain.fresh(Branching), mine.Points()))
 
 
+class OwnArithmetic(nn.BatchNorm1d):
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.detach().mean(0), 0.1)
+        return (x - (x.mean(0) if self.training else self.running_mean)) * self.weight + self.bias
+
+
+class AlwaysTraining(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return self
+
+
+def with_layer(name):
+    return nn.Sequential(nn.Linear(mine.FEATURES, 9), globals()[name](9), nn.Tanh(), nn.Linear(9, mine.CLASSES))
+
+
+@pytest.mark.parametrize("name", ["OwnArithmetic", "AlwaysTraining"])
+def test_a_subclass_that_goes_its_own_way(name):
+    words = *own(), f"model._target_={__name__}.with_layer", f"model.name={name}"
+    assert_close(train(*words, "strategy=ddp_cpu", "strategy.workers=3").weights(), train(*words).weights())
+
+
 def penalised(model, batch):
     with torch.enable_grad():
         inputs = batch[0].clone().requires_grad_()

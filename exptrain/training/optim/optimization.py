@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from exptrain.training.device import CPU, moved
 from exptrain.training.optim.param_groups import OptimizerFactory
@@ -62,6 +62,13 @@ class Optimization:
         if self.factory.clip_norm:
             torch.nn.utils.clip_grad_norm_(list(self.tensors.values()), self.factory.clip_norm)
 
+    def adopt_new_parameters(self, model: nn.Module) -> None:
+        """Those that a hook has made and given to the optimizer, so that they are clipped and cleared too."""
+        if "" in self._names():
+            held = {tensor for group in self.optimizer.param_groups for tensor in group["params"]}
+            known = {*self.tensors.values(), *self.frozen.values()}
+            self.tensors |= {name: tensor for name, tensor in model.named_parameters() if tensor in held - known}
+
     def signature(self) -> Any:
         """Differs once anything has changed the optimizer's groups or its state."""
         groups = [
@@ -100,7 +107,7 @@ class Optimization:
 
     def load(self, state: OptimizerState) -> None:
         known = self.tensors.keys() | self.frozen.keys()  # A weight that was pruned has got another name.
-        names = [f"{name}_orig" if name not in known else name for name in state.get("names", [])]
+        names = [f"{name}_orig" if f"{name}_orig" in known else name for name in state.get("names", [])]
         state = state | {"names": names}
         self._regroup(names, state.get("sizes", []))
         # In a run that has been made longer, the schedule that was replayed counts.

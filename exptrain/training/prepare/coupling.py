@@ -13,8 +13,10 @@ from exptrain.data.loading.generators import generators_of
 from exptrain.data.loading.nested import map_leaves
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated
+from exptrain.tasks.base import Position
 from exptrain.training import sync_batch_norm
 from exptrain.training.job import Coupling, Job
+from exptrain.training.length import RunLength
 
 _SAMPLES = 8
 _TOLERANCE = 1e-5
@@ -32,6 +34,16 @@ class _Pass(NamedTuple):
 
 
 def find_coupling(job: Job) -> Coupling:
+    """A step may add a term only later in the run, so it is also tried as at the run's end."""
+    found = _find_coupling(job)
+    if found is Coupling.NONE and job.task.uses_position:
+        length = RunLength(job.settings.trainer, job.count_batches(len(job.data.train)))
+        job.task.position = Position(length.steps - 1, length.epochs)
+        found, job.task.position = _find_coupling(job), Position()
+    return found
+
+
+def _find_coupling(job: Job) -> Coupling:
     """What looks like coupling in the run's precision is tried again in fp64, where rounding cannot explain it."""
     rows = job.data.train.rows[: _SAMPLES**2]
     rows = rows[:: max(len(rows) // _SAMPLES, 1)][: min(_SAMPLES, job.settings.trainer.batch_size)]

@@ -89,6 +89,7 @@ class ModelAttributes:
 
 def made_late(name: str) -> str:
     return (
-        f"The model makes {name} only as it runs. As in a plain loop, the optimizer does not train it, and a new "
-        "model cannot load it, so resume and predict will fail. Make it in __init__, or use one of torch's lazy layers."
+        f"The model makes {name} only as it runs. As in a plain loop, it trains only if it is given to the "
+        "optimizer. A new model cannot load it, so resume and predict will fail. "
+        "Make it in __init__, or use one of torch's lazy layers."
     )
