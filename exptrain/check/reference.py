@@ -100,6 +100,8 @@ def plain_loop(job: Job, phases: list[Phase], batches: Batches, run: Run) -> dic
 
     while run.step < steps and not run.is_stopped:
         epoch, index = divmod(run.step, steps_per_epoch)
+        for phase in phases:
+            phase.set_rates(run.step)
         if index == 0:
             run.epoch = epoch + 1
             run.call("before_epoch")
@@ -109,7 +111,6 @@ def plain_loop(job: Job, phases: list[Phase], batches: Batches, run: Run) -> dic
         inputs, samples = batches.training(run.step)
         position, means = {"step": run.step, "epoch": run.epoch, "index": index}, {}
         for phase in phases:
-            phase.set_rates(run.step)
             if (run.step + 1) % phase.every == 0:
                 means[phase.name] = phase.step(inputs, samples, position)
         run.step += 1
@@ -121,6 +122,7 @@ def plain_loop(job: Job, phases: list[Phase], batches: Batches, run: Run) -> dic
 
         if run.step == steps or run.step % (trainer.validate_every_steps or steps_per_epoch) == 0:
             with _holding(weights, average):
+                resting = [module for module in model.modules() if not module.training]
                 model.eval()
                 validated = batches.validate(run.step, run.epoch)
                 run.metrics |= {f"val/{name}": value for name, value in validated.items()}
@@ -128,6 +130,8 @@ def plain_loop(job: Job, phases: list[Phase], batches: Batches, run: Run) -> dic
                     phase.observe(validated[trainer.monitor.removeprefix("val/")])
                 run.call("after_validation")
                 model.train()
+                for module in resting:
+                    module.training = False
     return average
 
 

@@ -23,7 +23,9 @@ def shortened(job: Job) -> Job:
     for name, part in job.data.parts():
         size = job.batch_size_of(name)
         usable = job.sampler.drawable(part) if name == "train" else part
-        parts[name] = _thinned(usable, max(_FULL_BATCHES[name], -(-owners // size)) * size + len(part) % size)
+        count = max(_FULL_BATCHES[name], -(-owners // size)) * size + len(part) % size
+        keeps_order = not job.settings.trainer.shuffle and not job.settings.loader.sampler
+        parts[name] = _thinned(usable, count, size if keeps_order else 1)
     settings = _short_settings(job.settings, _EPOCHS * job.count_batches(len(parts["train"])))
     return dataclasses.replace(job, settings=settings, data=dataclasses.replace(job.data, **parts))
 
@@ -45,6 +47,14 @@ def _short_settings(settings: Settings, steps: int) -> Settings:
     )
 
 
-def _thinned(part: Part, count: int) -> Part:
-    """Rows from all over the part, which may be sorted by class or by group."""
-    return part if count >= len(part) else Part(part.dataset, part.rows[torch.arange(count) * len(part) // count])
+def _thinned(part: Part, count: int, together: int) -> Part:
+    """Rows from all over the part, which may be sorted by class or by group.
+
+    They are taken so many `together`, since rows that the user has put in order may fit only their own batch.
+    """
+    if count >= len(part):
+        return part
+    whole = len(part) // together
+    blocks = part.rows[: whole * together].reshape(whole, together)
+    chosen = blocks[torch.arange(count // together) * whole // (count // together)]
+    return Part(part.dataset, torch.cat([chosen.flatten(), part.rows[whole * together :]]))

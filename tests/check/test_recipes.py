@@ -27,7 +27,7 @@ def language_model(kind):
 
 HOOKS = [
     *(*recipe("Thawing"), f"hooks.before_epoch=[{HERE}.thaw,{HERE}.shake]", f"hooks.after_validation={HERE}.report"),
-    *(f"hooks.after_step=[{HERE}.shake,{HERE}.Remembering]", "trainer.ema=0.5"),
+    *(f"hooks.after_step=[{HERE}.shake,{HERE}.Remembering]", "trainer.ema=0.5", "scheduler=cosine"),
 ]
 RECIPES = {
     "phases": [
