@@ -2,6 +2,7 @@ from tests import mine, plain
 from tests.cluster.jobs import home, outputs, runs_of, statuses, torchrun
 from tests.cluster.network import needs_namespaces, network
 from tests.harness import assert_close, own, wait_until
+from tests.training.test_phases import GAN_WORDS, plain_gan
 
 pytestmark = needs_namespaces
 
@@ -17,6 +18,17 @@ def test_two_hosts_of_two_ranks_give_the_weights_of_one_process():
     assert {"hosts": 2, "workers": 4, "transport": "shm+gloo"}.items() <= run.summary.items()
     assert sum(rank["samples"] for rank in run.summary["ranks"]) == 202
     assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
+
+
+def test_phases_a_hook_and_batch_norm_across_two_hosts():
+    with network(2) as hosts:
+        flags = "--nnodes=2", "--nproc-per-node=2", f"--master-addr={hosts[0].address}"
+        words = *GAN_WORDS, "+strategy=ddp_cpu", "hooks.after_step=tests.training.test_phases.clip", "trainer.ema=0.5"
+        job = [torchrun(host, [*flags, f"--node-rank={rank}"], *words) for rank, host in enumerate(hosts)]
+        assert statuses(job) == [0, 0], outputs(job)
+    (run,) = runs_of(hosts[0])
+    assert_close(run.weights(), plain_gan(clipped=True)[0])
+    assert all(rank["samples"] for rank in run.summary["ranks"])
 
 
 def test_the_host_with_the_rendezvous_goes_on_when_the_other_is_killed_within_an_epoch():

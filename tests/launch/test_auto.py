@@ -8,6 +8,7 @@ from exptrain.launch import auto
 from exptrain.system import cores
 from tests import mine, plain
 from tests.harness import Run, assert_close, own, train
+from tests.training.test_phases import GAN_WORDS, plain_gan
 
 needs_two_cores = pytest.mark.skipif(cores.granted_cores() < 2, reason="needs two cores")
 
@@ -42,6 +43,7 @@ def test_the_fastest_layout_trains_and_the_probe_leaves_no_trace(capsys):
 
 def test_the_choice_is_kept_for_resume_and_what_it_changes_is_said(monkeypatch):
     random = *own(), "model.dropout=0.3", "model.norm=true", "data.train.noise=0.1", "trainer.shuffle=true"
+    random += ("strategy.sync_batch_norm=false",)
     run = train(*random, "strategy=auto", "strategy.workers=3", "trainer.epochs=1")
     assert any("BatchNorm and random layers" in note for note in run.summary["notes"])
     workers, threads = layout(run)
@@ -49,6 +51,12 @@ def test_the_choice_is_kept_for_resume_and_what_it_changes_is_said(monkeypatch):
     exptrain.resume(run.dir, "trainer.epochs=2", quiet=True)
     by_hand = train(*random, "strategy=ddp_cpu", f"strategy.workers={workers}", f"strategy.threads={threads}")
     assert_close(run.weights(), by_hand.weights(), 0)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_phases_hooks_and_a_count_of_steps_go_through_the_probe():
+    words = *GAN_WORDS, "hooks.after_step=tests.training.test_phases.clip", "trainer.max_steps=14", "trainer.ema=0.5"
+    assert_close(train(*words, "strategy=auto", "strategy.workers=2").weights(), plain_gan(clipped=True)[0])
 
 
 def test_a_model_that_fails_in_the_probe_is_reported_by_the_run():

@@ -78,7 +78,7 @@ def plain_gan(every=1, clipped=False):
     return model, losses
 
 
-@under("single", "ddp_cpu", "gloo", "loaders")
+@under("prefetch", "single", "ddp_cpu", "gloo", "loaders")
 def test_a_gan_with_two_adams_and_a_gradient_penalty(strategy):
     run, (model, losses) = train(*GAN_WORDS, *strategy), plain_gan()
     assert_close(run.weights(), model)
