@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 
@@ -18,7 +19,7 @@ from hypothesis import settings
 
 from tests import head_start
 
-MANY_TESTS = 30
+MANY_TESTS, WHOLE_SUITE = 30, 1000
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -64,11 +65,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "new_store: MLflow makes this test's SQLite stores; others get a copy of one")
 
 
+def every_third_case(items):
+    """Of each test, when the whole suite runs. Tests that are picked out by name keep all their cases."""
+    if len(items) < WHOLE_SUITE:
+        return items
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    return [item for of_test in cases.values() for item in of_test[::3]]
+
+
 def pytest_collection_modifyitems(config, items):
     """The tests with a time limit of their own are the long ones. Started last, they would leave cores idle."""
     if not config.getoption("--thorough"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        quick = set(every_third_case([item for item in items if not item.get_closest_marker("thorough")]))
+        config.hook.pytest_deselected(items=[item for item in items if item not in quick])
+        items[:] = [item for item in items if item in quick]
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +53,10 @@ def _find_coupling(job: Job) -> Coupling:
         return Coupling.NONE
     # The user's step may add a loss only in training. A model alone is not made to train before the run does.
     for training in (True, False) if job.settings.task.has_own_step else (False,):
+        with contextlib.suppress(ChildFailed):  # Most models are cleared in one process, which is quicker than three.
+            at_once = functools.partial(_compare, job, rows, training, None, _TOLERANCE, run=operator.call)
+            if isolated(at_once) is Coupling.NONE:
+                return Coupling.NONE
         with contextlib.suppress(ChildFailed):  # The rank that meets the same error reports it.
             found = _compare(job, rows, training, None, _TOLERANCE)
             if found in (Coupling.IN_THE_MODEL, Coupling.IN_THE_LOSS) and job.settings.trainer.precision != "fp64":
@@ -63,12 +69,14 @@ def _find_coupling(job: Job) -> Coupling:
     return Coupling.UNKNOWN
 
 
-def _compare(job: Job, rows: Tensor, training: bool, dtype: torch.dtype | None, tolerance: float) -> Coupling:
-    """Each pass has a process of its own, so that what it changes in the model does not reach the next."""
-    whole = isolated(lambda: _run(job, rows, training, dtype))
+def _compare(
+    job: Job, rows: Tensor, training: bool, dtype: torch.dtype | None, tolerance: float, run: Any = isolated
+) -> Coupling:
+    """By default each pass has a process of its own, so that what it changes in the model does not reach the next."""
+    whole = run(lambda: _run(job, rows, training, dtype))
     if whole.drew:
         return Coupling.UNKNOWN
-    halves = [isolated(lambda half=half: _run(job, half, training, dtype)) for half in rows.tensor_split(2)]  # type: ignore[misc]
+    halves = [run(functools.partial(_run, job, half, training, dtype)) for half in rows.tensor_split(2)]
     scale = 1.0 if job.task.sums else whole.weight / (sum(half.weight for half in halves) or 1)
     same_loss = abs(scale * sum(half.loss for half in halves) - whole.loss) <= tolerance * abs(whole.loss)
     summed = scale * torch.tensor([half.gradients for half in halves], dtype=torch.float64).sum(0)
@@ -103,7 +111,8 @@ def _run(job: Job, rows: Tensor, training: bool, dtype: torch.dtype | None) -> _
         if isinstance(value, Tensor) and value.ndim and value.is_floating_point() and not value.is_sparse:
             outputs.append(value.detach().double().numpy().copy())
 
-    model.register_forward_hook(lambda _, __, output: map_leaves(output, keep) and None)
+    model.zero_grad()
+    hook = model.register_forward_hook(lambda _, __, output: map_leaves(output, keep) and None)
     seeds.seed_everything(0)
     generators = generators_of(model).values()
     before = [generator.state() for generator in generators]
@@ -112,6 +121,7 @@ def _run(job: Job, rows: Tensor, training: bool, dtype: torch.dtype | None) -> _
         loss, weight, _ = job.task.loss(model, batch, len(rows))
         if weight and loss.requires_grad:
             (loss if job.task.sums else loss * weight).backward()
+    hook.remove()
     drew = [generator.state() for generator in generators] != before
     gradients = [torch.zeros(1) if tensor.grad is None else tensor.grad for tensor in job.trainable().values()]
     projections = [_projection(gradient) for gradient in gradients]
