@@ -24,8 +24,7 @@ exptrain trains PyTorch models on all your CPU cores.
   exptrain check [KEY=VALUE ...]        compare a few steps with plain PyTorch
   exptrain resume | evaluate DIR        continue a run or sweep | test its model
   exptrain predict DIR INPUT -o FILE    apply the best model to new data
-  exptrain export DIR                   make an MLflow model of it
-  exptrain compare DIR ...              rank runs, or the runs of a sweep
+  exptrain export | compare DIR         make an MLflow model of it | rank runs
   exptrain ui | sync DIR                open MLflow | upload a run to it
 
 Examples

@@ -75,6 +75,7 @@ def strategy_declares(settings: Settings, name: str, default: bool = False) -> b
 
 
 def callables_of(values: list[str | Spec], key: str) -> list[Callable[..., Any]]:
+    found: list[Any]
     if values != [FROM_PYTHON]:
         found = [callable_of(value, key) for value in values]
     elif key in _passed:

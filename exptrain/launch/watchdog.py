@@ -18,7 +18,7 @@ from exptrain.system.process import Child, descendants
 _DUMP_SIGNAL = signal.SIGUSR1
 _DUMP_SECONDS = 0.3
 _LONGEST_ROUND_SECONDS = 24 * 3600
-_BEFORE_THE_FORK = re.compile(r"^.* in _live\n(?: .*\n)*", re.MULTILINE)
+_BEFORE_THE_FORK = re.compile(r"^.* in _run_child\n(?: .*\n)*", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 
 

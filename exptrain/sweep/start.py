@@ -201,7 +201,9 @@ def _refuse_other_search(before: dict[str, Any], now: dict[str, Any]) -> None:
         raise ConfigError("search.space cannot change when resuming. Put it back, or start a new search.")
     refuse_changes(before["config"], now["config"])
     if has_more_to_do(before["config"], now["config"]):
-        raise ConfigError("The trials' length and trainer.patience cannot change in a search, which compares them.")
+        raise ConfigError(
+            "trainer.epochs, trainer.max_steps and trainer.patience cannot change in a search, whose trials compete."
+        )
 
 
 def _schedule(

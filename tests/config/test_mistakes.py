@@ -45,7 +45,7 @@ MINE = "model=custom model._target_=tests.mine.Net"
         ("optimizer.lr=fast", "lr=fast"),
         ("optimizer.momentun=0.5", "Did you mean momentum?"),
         ("optimizer=adam optimizer.momentum=0.5", "takes no such argument"),
-        ("optimizer._target_=torch.optim.LBFGS", "closure"),
+        ("optimizer._target_=torch.optim.LBFGS strategy=hogwild", "closure"),
         ("scheduler.gamma=0.5", "It belongs to scheduler=step"),
         ("scheduler=step scheduler.step_size=0", "at least 1"),
         ("scheduler=plateau scheduler.interval=step", "scheduler.interval=validation"),

@@ -145,7 +145,7 @@ class ObjectWatch:
         return itertools.chain(map(operator.call, self._getters, self._keys, itertools.repeat(Missing)), *self._items)
 
     def _visit(self, path: str, value: Any, depth: int) -> None:
-        if type(value) in _SCALARS or id(value) in self._seen or depth > _DEEPEST:
+        if type(value) in _SCALARS or isinstance(value, torch.Tensor) or id(value) in self._seen or depth > _DEEPEST:
             return
         self._seen.add(id(value))
         if isinstance(value, nn.Module):
