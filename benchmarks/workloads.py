@@ -25,6 +25,42 @@ def mlp() -> nn.Module:
     )
 
 
+class Tiny(nn.Module):
+    """For a table of 49 columns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.output = nn.Linear(49, 64), nn.Linear(64, 64), nn.Linear(64, 10)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.output(self.second(self.first(rows).relu()).relu())
+
+
+class LeNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.convolutions = nn.ModuleList([nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)])
+        self.first, self.second, self.output = nn.Linear(256, 120), nn.Linear(120, 84), nn.Linear(84, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        for convolution in self.convolutions:
+            images = nn.functional.max_pool2d(convolution(images).relu(), 2)
+        return self.output(self.second(self.first(images.flatten(1)).relu()).relu())
+
+
+class Transformer(nn.Module):
+    """Takes an image's rows for tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.position = nn.Linear(28, 32), nn.Parameter(torch.zeros(28, 32))
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(2)))
+        self.output = nn.Linear(32, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.output(self.blocks(self.embedding(images[:, 0]) + self.position).mean(1))
+
+
 def cnn() -> nn.Module:
     def block(depth: int, filters: int) -> list[nn.Module]:
         return [nn.Conv2d(depth, filters, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
@@ -70,6 +106,11 @@ def _fashion_mnist(samples: int, part: str = "train") -> tuple[np.ndarray, np.nd
 def preloaded(samples: int) -> TensorDataset:
     images, labels = _fashion_mnist(samples)
     return TensorDataset((torch.from_numpy(images)[:, None] / 255 - MEAN) / DEVIATION, torch.from_numpy(labels))
+
+
+def pooled(samples: int) -> TensorDataset:
+    images, labels = preloaded(samples).tensors
+    return TensorDataset(nn.functional.avg_pool2d(images, 4).flatten(1), labels)
 
 
 class Stock(Dataset):
@@ -181,7 +222,10 @@ class Workload:
 
 
 WORKLOADS = {
+    "tiny": Workload(Tiny, 4000, pooled, pooled),
     "mlp": Workload(mlp, 900),
+    "lenet": Workload(LeNet, 200),
+    "transformer": Workload(Transformer, 150),
     "cnn": Workload(cnn, 32),
     "lstm": Workload(LSTM, 80),
     "conv1d": Workload(conv1d, 16, Signals, preloaded_signals, nn.functional.mse_loss),

@@ -50,7 +50,7 @@ trainer:
   precision: fp32
   speedups: true
   channels_last: true
-  compile: false
+  compile: auto
   clip_grad_norm: null
   ema: null
   validate_every_epochs: 1

@@ -77,7 +77,7 @@ def _comparable(run: Rehearsal, workers: int, say: Say) -> Rehearsal:
         run = dataclasses.replace(run, job=job.with_settings(settings.model_copy(update=single)))
     elif job.device.gpus and workers > 1:
         run = run.changed("strategy", workers=workers)
-    if job.device.gpus or settings.trainer.compile:
+    if job.device.gpus or settings.trainer.compile not in (False, "auto"):
         say("note", "The comparison is on the CPU and without trainer.compile.")
     steps = job.count_batches(len(job.data.train))
     after_validation = steps + (steps > 1)  # Inside the second epoch, if that leaves a step to take.

@@ -44,17 +44,18 @@ def timed(job: Job, stop: StopFlag) -> Timing:
     def work(worker: Worker, channel: Channel) -> None:
         seconds: list[float] = []
         counted = loaded = 0.0
+        before = 0
         job.model.train()
         ranks.strategy.before_training()
         began = time.perf_counter()
         for step in ranks.strategy.rounds(0):
             now = time.perf_counter()
-            if step <= _WARM_UP_STEPS:
+            if before < _WARM_UP_STEPS:
                 loaded = worker.meter.load_s
             else:
-                seconds.append(now - began)
+                seconds.append((now - began) / (step - before))
                 counted += now - began
-            began = now
+            began, before = now, step
             is_enough = len(seconds) >= least_steps and counted > _SECONDS
             job.model.zero_grad()  # Before a hook they are kept.
             if worker.world.any(is_enough or bool(stop.signal and seconds)):

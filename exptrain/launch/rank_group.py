@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,8 @@ from exptrain.system.failure import ChildFailed, Failure
 from exptrain.system.flags import Pulse, StopFlag
 from exptrain.system.process import Channel, Child, Done, redirect_output, with_messages
 from exptrain.training.job import Job
+from exptrain.training.speedups.compiled.choice import compiler
+from exptrain.training.speedups.compiled.gradients import Programs
 from exptrain.training.worker import Worker
 
 Work = Callable[[Worker, Channel], None]
@@ -40,8 +43,9 @@ class RankGroup:
         self.placement = place(self.strategy, hosts)
         refuse_if_too_large(self.strategy, self.placement.ranks)
         self.world, notes = make_world(self.strategy, self.placement, folder.path, hosts)
+        self.programs, of_compiling = self._compile() if job.compiling.batch_sizes else (None, [])
         self.strategy.share(self.world)
-        self.notes = [*self.placement.notes, *notes, *self.strategy.notes]
+        self.notes = [*self.placement.notes, *notes, *of_compiling, *self.strategy.notes]
         self._feed = job.feed(self.world)
         self._pulses = [Pulse() for _ in range(self.placement.ranks)]
 
@@ -58,6 +62,18 @@ class RankGroup:
             for child in ranks:
                 child.kill()
 
+    def _compile(self) -> tuple[Programs | None, list[str]]:
+        """Before any memory is shared, since the trial that compares it with eager code may write to the model."""
+        if not shutil.which(compiler()):
+            return None, ["The step is not compiled: that needs a C++ compiler, as g++ or in CXX."]
+        from exptrain.training.speedups.compiled.prepare import compile_step  # Dynamo takes seconds to import.
+
+        job, strategy, ranks = self._job, self.strategy, self.world.size
+        sizes = job.compiling.batch_sizes
+        shares = [(count, whole) for whole in sizes for count in strategy.micro_batches_of(whole, ranks)]
+        synchronised, log = strategy.synchronises_batch_norm and ranks > 1, self._folder.logs / "compiler.log"
+        return compile_step(job, shares, self.placement.threads, log, synchronised=synchronised)
+
     def _enter(self, rank: int, work: Work, channel: Channel) -> None:
         redirect_output(self._log(rank))
         dump_stack_on_request()
@@ -68,7 +84,7 @@ class RankGroup:
         debugger.take_over_from_parent()
         self.placement.start_rank(rank)
         self.world.join(rank, self._pulses[rank])
-        worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send)
+        worker = Worker.of(self._job, self.world, self._feed, self._stop, channel.send, self.programs)
         worker = dataclasses.replace(worker, give_cores_to_rank_0=functools.partial(self._give_cores_away, rank))
         if not self._hosts.leads:
             relay = Relay(self._log(rank))

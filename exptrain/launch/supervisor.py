@@ -24,13 +24,13 @@ from exptrain.storage.folder import RunFolder
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import Channel, isolated, isolated_timeout
 from exptrain.training.checkpoint import Saved, newest_whole
-from exptrain.training.job import Job, build_job
+from exptrain.training.job import Compiling, Job, build_job
 from exptrain.training.length import RunLength
 from exptrain.training.prepare.fine_tuning import start_from_saved
 from exptrain.training.prepare.fingerprint import differences, fingerprint, refuse_other_data
 from exptrain.training.prepare.source import source_checksums
 from exptrain.training.prepare.trial import with_traits
-from exptrain.training.speedups.compiling import backend_for
+from exptrain.training.speedups.compiled import choice
 from exptrain.training.weights import load_into, snapshot
 from exptrain.training.worker import Worker
 from exptrain.world.memory import shared_zeros
@@ -77,11 +77,9 @@ class Supervisor:
         if config.settings.data.get("cache"):
             for name, part in self._job.data.parts():
                 cache.fill_cache(self._job.readers[name], part.rows, shared_zeros)
-        self._backend, notes = backend_for(config.settings.trainer.compile)
-        self._notes += notes
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
-        """What was chosen by timing. A run that resumes keeps it."""
-        self._job = self._with_layout(self._with_precision(self._job))
+        """What was left to exptrain to choose. A run that resumes keeps it."""
+        self._job = self._with_layout(self._with_compiling(self._with_precision(self._job)))
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
         self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)
@@ -97,8 +95,8 @@ class Supervisor:
         self._ranks.run(self._train, runner.send)
 
     def _train(self, worker: Worker, channel: Channel) -> None:
-        if self._backend:
-            self._job.model.compile(backend=self._backend)
+        if backend := self._job.compiling.backend:
+            self._job.model.compile(backend=backend)
         constants = {"config": self._config.stored, "chosen": self._chosen}
         loop = Loop(worker, self._ranks.strategy, self._folder.path, constants, self._saved)
         finished = loop.train(self._deadline)
@@ -114,11 +112,25 @@ class Supervisor:
             self._notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
         return job.with_settings(job.settings.changed("trainer", precision=self._chosen["precision"]))
 
+    def _with_compiling(self, job: Job) -> Job:
+        """A run that resumes keeps its choice, also when it is made longer, unless `trainer.compile` is changed."""
+        asked, kept = job.settings.trainer.compile, self._chosen.get("compile")
+        if kept is None and self._saved and asked is True and self._saved["config"]["trainer"].get("compile") is True:
+            compiling, notes = choice.of_model("inductor")  # What `true` meant to a checkpoint without a choice.
+        elif kept and kept["backend"] and kept["asked"] == asked:
+            compiling, notes = choice.of_model(kept["backend"])
+        elif kept and kept["asked"] == asked == "auto" and not job.device.gpus:
+            compiling, notes = Compiling(batch_sizes=tuple(kept["batch_sizes"])), []
+        else:
+            compiling, notes = choice.choose(job, _strategy_class(job))
+        self._chosen["compile"] = {"asked": asked} | dataclasses.asdict(compiling)
+        self._notes += notes
+        return dataclasses.replace(job, compiling=compiling)
+
     def _with_layout(self, job: Job) -> Job:
         """A run that resumes keeps its layout, unless it is told other numbers of processes or threads."""
         settings = job.settings
-        strategy = targets.locate(str(settings.strategy.spec.get("_target_")), "strategy._target_")
-        if not getattr(strategy, "measures_layout", False) or self._hosts.count > 1:
+        if not getattr(_strategy_class(job), "measures_layout", False) or self._hosts.count > 1:
             return job
         told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
         if self._chosen.get("told") != told:
@@ -181,6 +193,7 @@ class Supervisor:
             notes=[*job.notes, *self._notes, *ranks.notes],
             precision=job.settings.trainer.precision,
             device="cuda" if job.device.gpus else "cpu",
+            compiled="step" if ranks.programs else "model" if job.compiling.backend else False,
             loaders=job.settings.loader.workers,
             layouts=self._chosen.get("timings", []),
             probe_s=self._chosen.get("probe_s", 0.0),
@@ -188,8 +201,12 @@ class Supervisor:
         )
 
 
-def _is_mixed(choice: tuple[str, str]) -> bool:
-    return choice[0] == "bf16"
+def _strategy_class(job: Job) -> Any:
+    return targets.locate(str(job.settings.strategy.spec.get("_target_")), "strategy._target_")
+
+
+def _is_mixed(precision_and_reason: tuple[str, str]) -> bool:
+    return precision_and_reason[0] == "bf16"
 
 
 def _allow_most_files() -> None:

@@ -13,7 +13,7 @@ from exptrain.storage.folder import FORMAT, RunFolder, Summary
 
 _SUMMARY_KEYS = (
     *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
-    *("hosts", "workers", "threads", "loaders", "layouts", "probe_s", "transport", "device", "precision"),
+    *("hosts", "workers", "threads", "loaders", "layouts", "probe_s", "transport", "device", "precision", "compiled"),
 )
 
 

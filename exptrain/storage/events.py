@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Prepared:
     hosts: int = 1
     device: str = "cpu"
     precision: str = "fp32"
+    compiled: Literal["step", "model", False] = False
     loaders: int = 0
     layouts: list[dict[str, Any]] = field(default_factory=list)
     """What `strategy=auto` measured, the chosen one first."""

@@ -14,6 +14,7 @@ from exptrain.training.worker import Worker
 
 
 class Averaging(Strategy):
+    compiles_step = True
     precise = False
     """Whether to sum in 64 bits, which hides the order in which the ranks took the clients."""
 

@@ -51,6 +51,9 @@ class Strategy:
     """Whether the numbers of workers, threads and loaders are chosen by timing them."""
     needs_process_group = False
     """Whether all ranks must be in torch.distributed's default group."""
+    compiles_step = False
+    """Whether `trainer.compile` may replace `worker.gradients`, for the batches that `micro_batches_of` tells of."""
+    synchronises_batch_norm = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -84,6 +87,10 @@ class Strategy:
     def memory(self, ranks: int) -> int:
         """The bytes that the ranks' copies of weights, gradients, optimizer state and activations take in all."""
         return ranks * (self.job.weight_bytes + self.job.traits.optimizer_bytes + self.job.batch_bytes)
+
+    def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
+        """The numbers of samples that the model takes at a time, of a batch of `whole`."""
+        return self.job.batching.sizes(whole, self.job.settings.trainer.accumulate)
 
     def share(self, world: World) -> None:
         """Before the fork: sets up the memory that the ranks will share."""

@@ -28,6 +28,7 @@ class DataParallel(Synchronous):
     """One rank a GPU, over NCCL. With `trainer.device=cpu` the same runs over gloo."""
 
     features = frozenset({Feature.EMA, Feature.STEP_COUNTS})
+    compiles_step = False
     why_unsupported = "torch's DistributedDataParallel merges one backward pass a step, of fixed weights"
     can_use_gpu = True
     needs_process_group = True

@@ -6,6 +6,8 @@ from exptrain.strategies.lock_free import LockFree
 
 
 class Hogwild(LockFree):
+    compiles_step = True
+
     across_hosts = "local_sgd"
 
     def begin_epoch(self, order: Tensor, epoch: int, done: int) -> None:

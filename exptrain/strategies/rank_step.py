@@ -13,6 +13,7 @@ from exptrain.training.evaluation import evaluate
 from exptrain.training.feed import Batch
 from exptrain.training.optim.closures import Closure
 from exptrain.training.optim.optimization import Optimization
+from exptrain.training.speedups.compiled.steady import SteadySteps
 from exptrain.training.step import Phase, Step
 from exptrain.training.weights import Weights, load_into
 from exptrain.training.worker import Worker
@@ -35,6 +36,7 @@ class RankStep(Step):
         self.worker, self.optimizations = worker, dict(optimizations)
         self.optimization = next(iter(optimizations.values()))
         super().__init__(worker.gradients, self.optimization)
+        self.steady: SteadySteps | None = None
         self._closures = worker.job.traits.closures
         if worker.job.settings.task.phases:
             self.phases = [self._phase(name, phase.every) for name, phase in worker.job.settings.task.phases.items()]
@@ -67,6 +69,10 @@ class RankStep(Step):
                 closure()
             self.seed_update(phase, step)
             phase.optimization.step_with(closure)
+
+    def take_several(self, order: Tensor, epoch: int, index: int, step: int) -> int:
+        """Takes as many steps in one go as speedups/compiled/steady.py can, from that batch of the epoch on."""
+        return self.steady.take(order, epoch, index, step) if self.steady else 0
 
     def start(self) -> None:
         """The model is as training will find it."""

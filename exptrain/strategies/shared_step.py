@@ -59,7 +59,7 @@ class SharedStep(RankStep):
         self._all_reduce = AllReduce(list(self._parameters.values()), world)
         self._evaluates_alone = self._left_slices = self._has_stepped = False
 
-        compiled = bool(worker.job.settings.trainer.compile)
+        compiled = bool(worker.job.compiling.backend)
         self._norms = SyncBatchNorm(model, world, compiled=compiled) if synchronises_batch_norm else None
         self._statistics = StatisticsAverage(model, sync_batch_norm.statistics(model), worker.note)
         if isinstance(worker.gradients, WholeBatchGradients):
@@ -108,6 +108,13 @@ class SharedStep(RankStep):
             return weight
         self._accept_changes()
         return self._merge(weight) or 0.0
+
+    def take_several(self, order: Tensor, epoch: int, index: int, step: int) -> int:
+        if not self._has_stepped or not self._sliced:
+            return 0
+        if taken := super().take_several(order, epoch, index, step):
+            self._side_effects.saw_none(taken)
+        return taken
 
     def update(self, phase: Phase, factor: float, step: int) -> None:
         if self._sliced:

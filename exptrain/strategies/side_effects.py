@@ -63,8 +63,8 @@ class SideEffects:
         for name in state["scratch"]:
             self._watch.treat_as_scratch(name)
 
-    def saw_none(self) -> None:
-        self._repeats, self._scratch_is_exact = max(self._repeats - 0.25, 0.0), False
+    def saw_none(self, steps: int = 1) -> None:
+        self._repeats, self._scratch_is_exact = max(self._repeats - 0.25 * steps, 0.0), False
 
     def reconcile(self, repeat: Callable[[], None], *, is_busy: bool, obstacle: str | None) -> Verdict:
         """`repeat` undoes this rank's share and, on rank 0, takes the whole batch. An `obstacle` forces that."""

@@ -19,6 +19,7 @@ from exptrain.training.feed import Batch
 from exptrain.training.job import Coupling, Job
 from exptrain.training.optim.optimization import Optimization
 from exptrain.training.speedups import sliced
+from exptrain.training.speedups.compiled import steady
 from exptrain.training.state.watch import StateWatch
 from exptrain.training.weights import Weights
 from exptrain.training.worker import Worker
@@ -29,6 +30,7 @@ _SAMPLES_THAT_KEEP_A_RANK_BUSY = 4
 
 class Synchronous(Strategy):
     equals_one_process = True
+    compiles_step = True
     features = frozenset(Feature)
     take_step: RankStep
 
@@ -47,7 +49,7 @@ class Synchronous(Strategy):
         if shares and (settings.strategy.threads or 1) > 1:
             raise ConfigError("strategy.shares fixes one thread a worker, since threads change the rounding.")
         self._has_batch_norm = bool(batch_norm.batch_norms(job.model)) and job.traits.least_share > 1
-        self._synchronises = sync_batch_norm is not False and not is_cut_further and self._has_batch_norm
+        self.synchronises_batch_norm = sync_batch_norm is not False and not is_cut_further and self._has_batch_norm
         self._shares, self._exact, self.threads = shares, exact, shares and 1
         self._slices: sliced.SharedWeights | None = None
         self._fixed_shares: FixedShares | None = None
@@ -68,6 +70,11 @@ class Synchronous(Strategy):
         of_ranks = ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes)
         of_ranks += 2 * ranks * job.weight_bytes * (job.settings.trainer.ema is not None)
         return of_ranks + (self._shares or 0) * job.weight_bytes + job.batch_bytes
+
+    def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
+        batching, accumulate = self.job.batching, self.job.settings.trainer.accumulate
+        shares = batching.sizes(whole, self._shares or (1 if self._why_alone() else ranks))
+        return {size for share in shares for size in batching.sizes(share, accumulate)}
 
     def share(self, world: World) -> None:
         job = self.job
@@ -98,20 +105,27 @@ class Synchronous(Strategy):
         elif world.size == 1:
             self.take_step = RankStep(worker, phases)
         else:
-            options = {"exact": self._exact, "synchronises_batch_norm": self._synchronises}
+            options = {"exact": self._exact, "synchronises_batch_norm": self.synchronises_batch_norm}
             self.take_step = SharedStep(worker, phases, self._watch, slices, **options)
             if reason := self._why_alone():
                 self.take_step.go_alone(reason)
+        if (slices or type(self.take_step) is RankStep) and steady.applies(worker, self.optimization):
+            update = slices or steady.OwnUpdate(self.optimization)
+            self.take_step.steady = steady.SteadySteps(worker, self.optimization, update)
 
     def rounds(self, step: int) -> Iterator[int]:
         worker, batching = self.worker, self.job.batching
         for epoch, done in self.epochs_from(step):
-            order = worker.feed.order(epoch)
-            for index, share in enumerate(self.shares(order, epoch, done), done):
-                self.take_step.read_whole_batch = functools.partial(self._read_whole_batch, order, epoch, index)
-                whole = len(batching.span(order.shape[0], index))
-                self.take_step(share, whole=whole, step=step, stream=worker.world.rank)
-                step += 1
+            order, index, shares = worker.feed.order(epoch), done, None
+            while index < self.steps_per_epoch:
+                if taken := self.take_step.take_several(order, epoch, index, step):
+                    shares = None
+                else:
+                    taken, shares = 1, shares or self.shares(order, epoch, index)
+                    self.take_step.read_whole_batch = functools.partial(self._read_whole_batch, order, epoch, index)
+                    whole = len(batching.span(order.shape[0], index))
+                    self.take_step(next(shares), whole=whole, step=step, stream=worker.world.rank)
+                index, step = index + taken, step + taken
                 yield step
 
     def shares(self, order: Tensor, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
@@ -153,7 +167,7 @@ class Synchronous(Strategy):
         if ranks == 1 and not self._shares and settings.trainer.accumulate == 1:
             return []
         notes, is_alone = [], ranks > 1 and not self._shares and settings.trainer.accumulate == 1 and self._why_alone()
-        if self._has_batch_norm and not self._synchronises and not is_alone:
+        if self._has_batch_norm and not self.synchronises_batch_norm and not is_alone:
             notes.append(
                 "BatchNorm normalises by a part of each batch, unlike a plain loop: strategy.sync_batch_norm is off. "
                 "It is on only under ddp_cpu and auto, without strategy.shares or trainer.accumulate."

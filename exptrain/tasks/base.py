@@ -158,6 +158,22 @@ def _graph_and_target(batch: Any) -> tuple[Any, Any]:
     return batch, batch.y
 
 
+def as_number(value: Any) -> float:
+    """While a step is being compiled a tensor stays one, since its value is not known yet."""
+    if isinstance(value, Tensor) and torch.compiler.is_compiling():
+        return value  # type: ignore[return-value]
+    return value.item() if hasattr(value, "item") else value  # type: ignore[no-any-return]
+
+
+def checked(prediction: Tensor, is_wrong: Tensor, complaint: Callable[[], str]) -> Tensor:
+    """A compiled step cannot raise. Its loss becomes NaN, and the step is taken again by eager code, which does."""
+    if torch.compiler.is_compiling():
+        return prediction + torch.where(is_wrong, torch.nan, 0.0)
+    if is_wrong:
+        raise ConfigError(complaint())
+    return prediction
+
+
 def ratio(total: float, weight: float) -> float:
     return float(total / weight) if weight else float("nan")
 

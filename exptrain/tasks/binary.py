@@ -6,8 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from exptrain.errors import ConfigError
-from exptrain.tasks.base import Tally, Task, matched, ratio
+from exptrain.tasks.base import Tally, Task, checked, matched, ratio
 
 
 class Binary(Task):
@@ -19,9 +18,11 @@ class Binary(Task):
     def align(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         prediction, target = matched(prediction, target, batched=self.batched)
         lowest, highest = target.aminmax()
-        if lowest < 0 or highest > 1:
-            raise ConfigError(f"task=binary needs targets from 0 to 1, but they reach from {lowest:g} to {highest:g}.")
-        return prediction, target
+
+        def complaint() -> str:
+            return f"task=binary needs targets from 0 to 1, but they reach from {lowest:g} to {highest:g}."
+
+        return checked(prediction, (lowest < 0) | (highest > 1), complaint), target
 
     def for_user_metrics(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """torchmetrics would take a batch of small logits for probabilities."""

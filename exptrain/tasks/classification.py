@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Tally, Task, mismatch, ratio
+from exptrain.tasks.base import Tally, Task, as_number, checked, mismatch, ratio
 
 IGNORED_LABEL = -100
 _FASTER_AS_LIST = 256
+_NO_CLASSES = "task=classification needs whole numbers as targets. Try task=regression."
+_NO_SHARES = (
+    "task=classification needs one class for each sample, or shares that sum to 1. "
+    "For several labels use task=binary, and for numbers task=regression."
+)
 
 
 class ProbabilityLoss(nn.CrossEntropyLoss):
@@ -35,6 +41,13 @@ def loss_option(criterion: Any, name: str, default: Any) -> Any:
 class Classification(Task):
     modes: ClassVar = {"loss": "min", "accuracy": "max"}
 
+    def __init__(self, data: Data, loss: Callable[..., Tensor] | None, *, probabilities: bool, batched: bool) -> None:
+        super().__init__(data, loss, probabilities=probabilities, batched=batched)
+        self._ignored: int = loss_option(self.criterion, "ignore_index", IGNORED_LABEL)
+        is_module = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+        function = getattr(self.criterion, "func", None)
+        self._skips_and_weighs = is_module or function in (functional.cross_entropy, functional.nll_loss)
+
     def default_loss(self) -> Callable[..., Tensor]:
         return ProbabilityLoss() if self.probabilities else nn.CrossEntropyLoss()
 
@@ -48,19 +61,15 @@ class Classification(Task):
                 "task=classification needs a score for each class, in dimension 1. For one score use task=binary.",
             )
         if target.shape == prediction.shape:
-            if target.min() < 0 or not target.sum(1).sub(1).abs().le(1e-2).all():
-                raise ConfigError(
-                    "task=classification needs one class for each sample, or shares that sum to 1. "
-                    "For several labels use task=binary, and for numbers task=regression."
-                )
-            return prediction, target.to(prediction.dtype)
+            are_no_shares = (target.min() < 0) | ~target.sum(1).sub(1).abs().le(1e-2).all()
+            return checked(prediction, are_no_shares, lambda: _NO_SHARES), target.to(prediction.dtype)
         wanted = prediction.shape[:1] + prediction.shape[2:]
         if target.shape != wanted:
             if target.shape not in ((*wanted, 1), (wanted[0], 1, *wanted[1:])):
                 raise mismatch(prediction, target, "task=classification needs the classes in dimension 1.")
             target = target.reshape(wanted)
-        if target.is_floating_point() and not target.frac().eq(0).all():
-            raise ConfigError("task=classification needs whole numbers as targets. Try task=regression.")
+        if target.is_floating_point():
+            prediction = checked(prediction, target.frac().ne(0).any(), lambda: _NO_CLASSES)
         return prediction, target.long()
 
     def weight(self, target: Tensor, count: int) -> float:
@@ -68,10 +77,11 @@ class Classification(Task):
         if not self._skips_and_weighs or target.is_floating_point():
             return count
         if (class_weights := loss_option(self.criterion, "weight", None)) is not None:
-            return float(class_weights[target[target != self._ignored]].sum())
-        if target.ndim == 1 and target.shape[0] <= _FASTER_AS_LIST:
+            counted = target != self._ignored
+            return as_number((class_weights[target * counted] * counted).sum())
+        if target.ndim == 1 and target.shape[0] <= _FASTER_AS_LIST and not torch.compiler.is_compiling():
             return target.shape[0] - target.tolist().count(self._ignored)
-        return int((target != self._ignored).count_nonzero())
+        return as_number((target != self._ignored).count_nonzero())
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         labels = target.argmax(1) if target.is_floating_point() else target
@@ -100,16 +110,6 @@ class Classification(Task):
         wrong = ((target < 0) | (target >= classes)) & (target != self._ignored)
         if wrong.any():
             raise IndexError(f"Target {int(target[wrong][0])} is out of bounds.")
-
-    @functools.cached_property
-    def _ignored(self) -> int:
-        return loss_option(self.criterion, "ignore_index", IGNORED_LABEL)  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def _skips_and_weighs(self) -> bool:
-        function = getattr(self.criterion, "func", None)
-        is_module = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
-        return is_module or function in (functional.cross_entropy, functional.nll_loss)
 
 
 def _one_sample(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

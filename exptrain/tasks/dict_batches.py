@@ -12,7 +12,7 @@ from torch.nn import functional
 from exptrain.config.settings import Settings
 from exptrain.data.samples import target_of
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Loss, Observer, Tally, Task, as_tensor
+from exptrain.tasks.base import FITTING, Loss, Observer, Tally, Task, as_number, as_tensor
 from exptrain.tasks.calling import call, prediction_of, usual_key
 from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.usual_metrics import Fitting, UsualMetrics, are_classes
@@ -148,7 +148,7 @@ def _weight(labels: Tensor | None, count: int) -> float:
     """What the model's loss is taken to be the mean over: the labels that are not ignored, or else the samples."""
     if labels is None:
         return count
-    return labels.numel() if labels.is_floating_point() else int((labels != IGNORED_LABEL).count_nonzero())
+    return labels.numel() if labels.is_floating_point() else as_number((labels != IGNORED_LABEL).count_nonzero())
 
 
 def restacked(value: Any) -> Any:

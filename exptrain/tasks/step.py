@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from exptrain.config.targets import parameters_of
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Loss, Observer, Position, Tally, Task, ratio
+from exptrain.tasks.base import FITTING, Loss, Observer, Position, Tally, Task, as_number, ratio
 from exptrain.tasks.usual_metrics import MODES, UsualMetrics
 
 _FOR_OWN_METRICS = ("prediction", "target")
@@ -29,7 +29,7 @@ class UserStep(Task):
 
     def loss(self, model: nn.Module, batch: Any, count: int) -> Loss:
         values = self._step(model, batch)
-        loss, weight = values.pop("loss"), float(values.pop("weight", count))
+        loss, weight = values.pop("loss"), _as_float(values.pop("weight", count))
         return Loss(loss, weight, {name: _as_float(v) for name, v in _means(values).items() if _is_number(v)})
 
     def measure(self, model: nn.Module, batch: Any, count: int, observer: Observer | None = None) -> Tally:
@@ -83,4 +83,4 @@ def _is_number(value: Any) -> bool:
 
 
 def _as_float(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)
+    return number if isinstance(number := as_number(value), Tensor) else float(number)

@@ -30,6 +30,11 @@ class Batching:
         ours = span[share(len(span), rank, busy)] if rank < busy else span[:0]
         return order[ours.start : ours.stop]
 
+    def sizes(self, samples: int, most: int) -> set[int]:
+        """The sizes of the parts that so many samples are cut into."""
+        parts = self.parts(samples, most)
+        return {samples // parts, -(-samples // parts)}
+
     def parts(self, samples: int, most: int) -> int:
         """Into how many parts so many samples are cut."""
         return max(min(most, samples // self.least_share), 1)

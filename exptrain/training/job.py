@@ -80,6 +80,16 @@ class Traits:
 
 
 @dataclass(frozen=True)
+class Compiling:
+    """What `trainer.compile` has come to. At most one of the two is set."""
+
+    backend: str | None = None
+    """That of `torch.compile(model)`."""
+    batch_sizes: tuple[int, ...] = ()
+    """The whole step is compiled for batches of these sizes."""
+
+
+@dataclass(frozen=True)
 class Job:
     settings: Settings
     data: Data
@@ -100,6 +110,7 @@ class Job:
     hooks: dict[str, list[Callable[..., Any]]] = field(default_factory=dict)
     others: frozenset[Tensor] = frozenset()
     """In the job of one phase: the parameters that it does not train."""
+    compiling: Compiling = Compiling()
 
     def take_device(self, local_rank: int) -> None:
         """After the fork and before the optimizer is built: moves to this rank's GPU, if the run uses GPUs."""

@@ -6,7 +6,7 @@ If they are at different ones they stop exchanging, so none waits, and the calle
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +31,16 @@ def statistics(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in buffers}
 
 
+def marks_of(layers: list[Any]) -> list[Tensor]:
+    """The tensors by which torch's function can tell the layers."""
+    return [layer.weight if layer.running_mean is None else layer.running_mean for layer in layers]
+
+
 @contextlib.contextmanager
 def replaced(layers: list[Any], normalise: Callable[..., Tensor]) -> Iterator[None]:
     """Meanwhile, these layers call `normalise` where they would use the batch's statistics. They stay as they are."""
     torchs = functional.batch_norm
-    marks = (layer.weight if layer.running_mean is None else layer.running_mean for layer in layers)
-    numbers = {id(mark): number for number, mark in enumerate(marks)}
+    numbers = {id(mark): number for number, mark in enumerate(marks_of(layers))}
 
     def batch_norm(
         input: Tensor,
@@ -61,6 +65,9 @@ def replaced(layers: list[Any], normalise: Callable[..., Tensor]) -> Iterator[No
 
 
 class SyncBatchNorm:
+    active: ClassVar["SyncBatchNorm | None"] = None
+    """During a pass, for a compiled step to find."""
+
     def __init__(self, model: nn.Module, world: World, *, compiled: bool) -> None:
         self._layers, self._world = batch_norms(model), world
         self._message = torch.zeros(
@@ -79,7 +86,9 @@ class SyncBatchNorm:
         self.has_failed, self._is_idle = False, is_idle
         self._unreached = {number: layer.running_mean.clone() for number, layer in self._rewritten}
         with replaced(self._layers, self._normalise):
+            SyncBatchNorm.active = self
             yield
+        SyncBatchNorm.active = None
         if not all(torch.equal(self._layers[number].running_mean, old) for number, old in self._unreached.items()):
             self.exchange(_CANNOT)
         self.wait_for_others()
@@ -116,22 +125,19 @@ class SyncBatchNorm:
         momentum: float,
         eps: float,
     ) -> Tensor:
-        self._unreached.pop(number, None)
         values = input.float() if input.dtype == torch.bfloat16 else input
         with torch.no_grad():
-            count, mean, variance = self._moments(3 * number, values.detach())
+            count, mean, variance = self.moments(number, *_own_moments(values.detach()))
             if running_mean is not None and running_var is not None and count > 1:
                 running_mean.lerp_(mean.to(running_mean.dtype), momentum)
                 running_var.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)
         moments = mean.to(values.dtype), variance.to(values.dtype)
         return _Normalise.apply(values, weight, bias, *moments, eps, count, self, 3 * number + 2).to(input.dtype)  # type: ignore[no-any-return,no-untyped-call]
 
-    def _moments(self, tag: int, values: Tensor) -> tuple[int, Tensor, Tensor]:
-        own = values.numel() // values.shape[1]
-        moments = (
-            torch.batch_norm_update_stats(values, None, None, 0.0) if own else values.new_zeros(2, values.shape[1])
-        )
-        own_mean, own_variance = (moment.double() for moment in moments)
+    def moments(self, number: int, own: int, own_mean: Tensor, own_variance: Tensor) -> tuple[int, Tensor, Tensor]:
+        """At a layer, from this rank's number of values, mean and variance to the whole batch's."""
+        self._unreached.pop(number, None)
+        tag = 3 * number
         summed = self.exchange(tag, own, own_mean * own, torch.addcmul(own_variance, own_mean, own_mean) * own)
         if summed is None or summed[0] < 2:
             self.has_failed = self.has_failed or self.exchange(_CANNOT) is None  # torch has its own answer to that.
@@ -142,6 +148,12 @@ class SyncBatchNorm:
             again = self.exchange(tag + 1, own, (own_variance + (own_mean - mean).square()) * own)
             variance = again[1][0] / count if again else own_variance
         return count, mean, variance
+
+
+def _own_moments(values: Tensor) -> tuple[int, Tensor, Tensor]:
+    own = values.numel() // values.shape[1]
+    moments = torch.batch_norm_update_stats(values, None, None, 0.0) if own else values.new_zeros(2, values.shape[1])
+    return own, moments[0].double(), moments[1].double()
 
 
 class _Normalise(torch.autograd.Function):

@@ -11,6 +11,7 @@ from exptrain.system.flags import StopFlag
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
+from exptrain.training.speedups.compiled.gradients import CompiledGradients, Programs
 from exptrain.training.step import Gradients
 from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.world.base import World
@@ -33,13 +34,23 @@ class Worker:
     told: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, job: Job, world: World, feed: Feed, stop: StopFlag, send: Callable[[Any], None]) -> "Worker":
+    def of(
+        cls,
+        job: Job,
+        world: World,
+        feed: Feed,
+        stop: StopFlag,
+        send: Callable[[Any], None],
+        programs: Programs | None = None,
+    ) -> "Worker":
         meter = Meter()
         is_gathered = job.settings.task.whole_batch and not job.settings.task.has_own_step
-        gradients = (WholeBatchGradients if is_gathered else Gradients)(
-            job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse
-        )
-        return cls(job, world, feed, gradients, meter, stop, send)
+        parts = job.model, job.task, job.settings.seed, job.autocast, meter, world.pulse
+        gradients = (WholeBatchGradients if is_gathered else Gradients)(*parts)
+        if programs:
+            gradients = CompiledGradients(*parts, programs=programs, note=lambda text: worker.note(text))
+        worker = cls(job, world, feed, gradients, meter, stop, send)
+        return worker
 
     @property
     def learner(self) -> Gradients:

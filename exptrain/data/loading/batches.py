@@ -48,6 +48,11 @@ class BatchReader:
         self.cached: Callable[[Tensor, int], Any] | None = None
         self._period = 0
 
+    @property
+    def makes_whole_batches(self) -> bool:
+        """Whether reading runs no code for single samples, and no collate function."""
+        return self._in_one_go
+
     def allow_repeats(self) -> None:
         """From now on `row + n * len(dataset)` stands for a further draw of `row`, with random numbers of its own."""
         self._period = len(self.dataset)

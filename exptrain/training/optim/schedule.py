@@ -87,6 +87,11 @@ class Schedule:
         """Whether the rates are still the schedule's to set."""
         return self._scheduler is not None or self._is_warming_up
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the scheduler, if any, is torch's or ours, and so changes nothing but the optimizer's values."""
+        return self._scheduler is None or type(self._scheduler).__module__.startswith(("torch.", "exptrain."))
+
     def rates(self) -> dict[str, float]:
         """As they are logged."""
         names = ["lr", *(f"lr/{name}" for name in self._group_names)]

@@ -62,7 +62,8 @@ def with_traits(job: Job) -> Job:
     if not traits.overlapping_weights and not traits.closures and _allows_channels_last(job):
         convolutions.speed_up(job.model, on_cpu=not job.device.gpus)
         traits = dataclasses.replace(traits, channels_last=True)
-    if job.settings.trainer.channels_last and job.settings.trainer.speedups and not job.settings.trainer.compile:
+    trainer = job.settings.trainer
+    if trainer.channels_last and trainer.speedups and trainer.compile in (False, True, "auto"):
         convolutions.pool_first(job.model)
     return dataclasses.replace(job, traits=traits, notes=notes)
 

@@ -52,6 +52,7 @@ class SlicedUpdate:
         blocks, row = share(shared.layout.size // ALIGNMENT, world.rank, world.size), shared.gradients[world.rank]
         mine = slice(blocks.start * ALIGNMENT, blocks.stop * ALIGNMENT)
         self._my_views = shared.layout.views(row)
+        self.gradients = dict(zip(shared.tensors, self._my_views, strict=True))
         self._total = row[mine]  # No other rank reads this part of our row.
         self._others = [shared.gradients[other, mine] for other in range(world.size) if other != world.rank]
 
@@ -87,13 +88,19 @@ class SlicedUpdate:
 
     def merge(self, weight: float, *, veto: bool = False) -> float | None:
         """Returns the total weight. If any rank has a `veto`, it returns None and the gradients stay as they were."""
-        self._publish(weight, veto)
+        total = self.merge_written(weight, veto=veto, is_complete=self._publish())
+        for tensor in () if total is None else self._shared.tensors:
+            tensor.grad = None
+        return total
+
+    def merge_written(self, weight: float, *, veto: bool, is_complete: bool = True) -> float | None:
+        """Likewise, once this rank's gradients lie in `gradients`."""
+        self._shared.headers[self._world.rank] = weight, not is_complete, veto
         self._world.barrier()
         weights, incomplete, vetoes = self._shared.headers.T.tolist()
         if any(vetoes):
+            self._world.barrier()  # No rank may write its next header before all have read these.
             return None
-        for tensor in self._shared.tensors:
-            tensor.grad = None
         for other in self._others:
             self._total.add_(other)
         used: Any = self._shared.used.any(0) if all(incomplete) else None
@@ -132,7 +139,8 @@ class SlicedUpdate:
             }
         )
 
-    def _publish(self, weight: float, veto: bool) -> None:
+    def _publish(self) -> bool:
+        """Returns whether every parameter has a gradient."""
         shared, rank = self._shared, self._world.rank
         gradients: list[Any] = [tensor.grad for tensor in shared.tensors]
         is_complete = all(gradient is not None and not gradient.is_sparse for gradient in gradients)
@@ -142,7 +150,7 @@ class SlicedUpdate:
             shared.used[rank] = [gradient is not None for gradient in gradients]
             for view, gradient in zip(self._my_views, gradients, strict=True):
                 view.zero_() if gradient is None else view.copy_(gradient.to_dense())
-        shared.headers[rank] = weight, not is_complete, veto
+        return is_complete
 
     def _norm(self) -> float:
         squares = torch.linalg.vector_norm(self._total).double().square().view(1)

@@ -1,0 +1,81 @@
+"""`Gradients`, through a program wherever one fits the batch and the model as they are now."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from exptrain.tasks.base import Loss
+from exptrain.training.speedups.compiled.program import Program
+from exptrain.training.step import Gradients
+from exptrain.training.torch_internals import has_gradient_hooks
+
+
+@dataclass
+class Programs:
+    """Made before the fork, for all ranks."""
+
+    match: Callable[..., Any]
+    """`Captures.match`."""
+    by_graph: dict[tuple[str, Any, int], Program] = field(default_factory=dict)
+    """By phase, captured graph, and the size of the whole batch."""
+
+
+@dataclass
+class CompiledGradients(Gradients):
+    programs: Programs = field(kw_only=True)
+    note: Callable[[str], None] = field(kw_only=True, default=lambda text: None)
+    missed: int = 0
+    """How many batches of a size that was compiled have been eager."""
+
+    def __post_init__(self) -> None:
+        self._sizes = {whole for phase, _, whole in self.programs.by_graph if phase == self.phase}
+        self._hooks_so_far = -1
+
+    def compute(self, content: Any, count: int, whole: int) -> tuple[Loss, float]:
+        if whole not in self._sizes:
+            return super().compute(content, count, whole)
+        if (found := self.find(content, count, whole)) and (result := self._run(*found, count, whole)):
+            return result
+        result = super().compute(content, count, whole)  # After a program that failed, this says what is wrong.
+        self.missed += 1
+        if self.missed == 1 and math.isfinite(result[0].value.item()):
+            self.note(
+                f"Step {self.task.position.step + 1} was eager, as later ones will be for as long as the batch's "
+                "shapes, or the model's attributes, hooks or trainable weights, are not those that were compiled."
+            )
+        return result
+
+    def find(self, content: Any, count: int, whole: int) -> tuple[Program, Any] | None:
+        """With the `Call` that has its inputs."""
+        with self.autocast():
+            call = self.programs.match(self.task, self.model, content, count)
+        program = call and self.programs.by_graph.get((self.phase, call.graph, whole))
+        if not program or (self._hooks_so_far != RemovableHandle.next_id and has_gradient_hooks(self.model.parameters())):
+            return None
+        self._hooks_so_far = RemovableHandle.next_id
+        return program, call
+
+    def _run(self, program: Program, call: Any, count: int, whole: int) -> tuple[Loss, float] | None:
+        trained = [call.inputs[index] for index in program.differentiated]
+        gradients = [torch.empty_like(tensor) for tensor in trained]
+        if not (outcome := attempt(program, call.inputs + gradients)):
+            return None
+        loss, weight, *further = outcome
+        for tensor, gradient in zip(trained, gradients, strict=True) if weight else ():
+            tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
+        value = torch.tensor(loss, dtype=torch.float64, requires_grad=True)
+        return Loss(value, weight, dict(zip(call.further, further, strict=True))), whole if count == whole and weight else weight
+
+
+def attempt(program: Program, tensors: list[Tensor]) -> list[float] | None:
+    """The loss, its weight and the further values. None if an index is out of range or the loss is not finite."""
+    try:
+        outcome: list[float] = program.run(tensors)[0].tolist()
+    except RuntimeError:
+        return None
+    return outcome if math.isfinite(outcome[0]) or not outcome[1] else None
