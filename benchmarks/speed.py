@@ -34,6 +34,7 @@ STEPS = f"trainer.batch_size={BATCH_SIZE}", "trainer.log_every_steps=20"
 WARM_UP_SECONDS = 2
 IMPORTS = ["benchmarks.peers", "torch._dynamo", "torchvision", "lightning.pytorch", "accelerate", "mlflow"]
 AUTO, DDP, NO_OVERHEAD, TUNED = "exptrain auto", "exptrain ddp_cpu", "no-overhead", "expert, tuned"
+EAGER, COMPILED = "exptrain ddp_cpu, eager", ("tiny", "mlp", "lenet", "transformer")
 
 Contender = Callable[[Path], float]
 """Trains once in a scratch folder, and returns its samples a second."""
@@ -65,6 +66,10 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def peer(name: str, model: str, steps: int, loading: str = "preloaded") -> Contender:
     return functools.partial(apart, peers.run_quietly, name, Work(model, steps * BATCH_SIZE, loading))
+
+
+def jax(model: str, steps: int, devices: int) -> Contender:
+    return lambda scratch: float(python(scratch, "benchmarks.jax_peer", model, str(steps), str(devices)))
 
 
 def run_exptrain(scratch: Path, *overrides: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -120,10 +125,17 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
     words = [*STEPS, f"trainer.log_every_steps={log_every}", f"trainer.epochs={epochs}"]
     if name == "conv1d":
         usual = [*words, *own(model, "preloaded_signals", samples), "trainer.precision=fp64"]
+    elif name in COMPILED:
+        usual = [*words, *own(model, workload.preloaded.__name__, samples)]
     else:
         usual = [*words, *own_model(model), "data=fashion_mnist", f"split.train={samples}"]
-    ours = {DDP: exptrain(*usual, "strategy=ddp_cpu"), AUTO: exptrain(*usual, "strategy=auto")}
-    ours["exptrain single"] = exptrain(*usual, "strategy=single")
+    # These runs are too short for trainer.compile=auto. Their rate is that of the long runs which it compiles.
+    steady = [*usual, "trainer.compile=true"] if name in COMPILED else usual
+    ours = {DDP: exptrain(*steady, "strategy=ddp_cpu"), AUTO: exptrain(*steady, "strategy=auto")}
+    ours["exptrain single"] = exptrain(*steady, "strategy=single")
+    if name in COMPILED:
+        shorter = f"trainer.epochs={epochs // 4 if name == 'tiny' else epochs}"
+        ours[EAGER] = exptrain(*usual, "strategy=ddp_cpu", "trainer.compile=false", shorter)
     if name == "resnet18":
         ours["exptrain ddp_cpu, BatchNorm by share"] = exptrain(
             *usual, "strategy=ddp_cpu", "strategy.sync_batch_norm=false"
@@ -144,6 +156,9 @@ def against_peers(name: str, samples: int, epochs: int, log_every: int) -> dict[
         "DDP, stock": peer("ddp", name, slow_steps, "stock"),
         "Lightning DDP with MLflow, stock": peer("lightning", name, slow_steps, "stock"),
     }
+    if name in (*COMPILED, "cnn"):
+        jitted = 4 * steps if name == "tiny" else steps
+        theirs |= {"JAX, 1 device": jax(name, jitted, 1), "JAX, 2 devices": jax(name, steps, 2)}
     return ours | theirs | beyond
 
 
@@ -205,7 +220,10 @@ def sweep() -> dict[str, Contender]:
 
 # exptrain's figures include deliveries to MLflow and, with several epochs, saving the model between them.
 SUITES = {
-    "mlp": against_peers("mlp", 60_000, epochs=6, log_every=50),
+    "tiny": against_peers("tiny", 60_000, epochs=80, log_every=50),
+    "mlp": against_peers("mlp", 60_000, epochs=10, log_every=50),
+    "lenet": against_peers("lenet", 60_000, epochs=2, log_every=50),
+    "transformer": against_peers("transformer", 60_000, epochs=2, log_every=50),
     "cnn": against_peers("cnn", 9_600, epochs=2, log_every=10),
     "lstm": against_peers("lstm", 19_200, epochs=2, log_every=20),
     "conv1d": against_peers("conv1d", 5_120, epochs=2, log_every=5),
@@ -280,7 +298,8 @@ def main() -> None:
         for title in options.suites or SUITES:
             chosen = {name: run for name, run in SUITES[title].items() if name.endswith(tuple(options.only))}
             if options.against and DDP in chosen:
-                chosen[f"{DDP} at {options.against}"] = at_commit(options.against, chosen[DDP])
+                eager = SUITES[title].get(EAGER, chosen[DDP])
+                chosen[f"{DDP} at {options.against}"] = at_commit(options.against, eager)
             rates = measure(title, chosen, options.repeats, Path(scratch))
             Console(width=140, markup=False).print(table_of(title, rates))
             leads += lead_of_auto(title, rates)

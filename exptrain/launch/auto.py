@@ -15,7 +15,7 @@ from exptrain.system.cores import granted_cores
 from exptrain.system.failure import ChildFailed
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import isolated
-from exptrain.training.job import Coupling, Job
+from exptrain.training.job import Compiling, Coupling, Job
 from exptrain.training.prepare.trial import draws_random_numbers
 from exptrain.training.speedups import convolutions
 
@@ -23,6 +23,7 @@ _LOADING_WORTH_A_CORE = 0.2
 _CLOSE = 0.7  # A layout with this share of the best one's speed may only have been unlucky.
 _FURTHER_TIMINGS, _ENOUGH_SECONDS = 6, 8
 _SURE_TIMINGS = 2  # The first timings may share the cores with MLflow's start-up, so they rule nothing out.
+_SHORT_STEP_SECONDS, _BESIDE_THE_LOGS = 500e-6, 0.7
 _WORTH_THE_ROUNDING = 1.1
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
@@ -41,34 +42,77 @@ class WorkerLayout:
         return job.with_settings(settings.changed("loader", workers=self.loaders))
 
 
-def fastest_layout(job: Job, stop: StopFlag) -> tuple[WorkerLayout, list[dict[str, Any]]]:
-    """Also returns what was measured, fastest first. One thing is varied at a time, from the best so far."""
-    began, timings = time.monotonic(), dict[WorkerLayout, Timing]()
-    history = defaultdict[WorkerLayout, list[Timing]](list)
+class _Contest:
+    """The timings of one job in several layouts."""
 
-    def time_them(layouts: list[WorkerLayout]) -> WorkerLayout:
+    def __init__(self, job: Job, stop: StopFlag) -> None:
+        self._job, self._stop, self._began = job, stop, time.monotonic()
+        self._history = defaultdict[WorkerLayout, list[Timing]](list)
+        self.timings: dict[WorkerLayout, Timing] = {}
+
+    def time(self, layouts: list[WorkerLayout]) -> WorkerLayout:
+        """Returns the best so far."""
         for layout in layouts:
             # A model that hangs would otherwise take trainer.timeout in each layout.
-            if not timings or not (stop.signal or time.monotonic() - began > job.settings.trainer.timeout):
-                history[layout].append(_timed(job, stop, layout))
+            is_late = self._stop.signal or time.monotonic() - self._began > self._job.settings.trainer.timeout
+            if not self.timings or not is_late:
+                (history := self._history[layout]).append(_timed(self._job, self._stop, layout))
                 # Other processes only ever slow a timing down, but the very best may be a quiet moment's luck.
-                better = sorted(history[layout])[len(history[layout]) // 2 :]
-                timings[layout] = Timing(*map(statistics.fmean, zip(*better, strict=True)))
-        return max(timings, key=timings.__getitem__)
+                better = sorted(history)[len(history) // 2 :]
+                self.timings[layout] = Timing(*map(statistics.fmean, zip(*better, strict=True)))
+        return self.ranked()[0]
 
+    def time_the_close_again(self) -> None:
+        for again in range(_FURTHER_TIMINGS):
+            least = _CLOSE * self.timings[self.ranked()[0]].samples_per_s if again >= _SURE_TIMINGS else 0
+            close = [one for one in self.ranked() if self.timings[one].samples_per_s > least]
+            if len(close) > 1 and time.monotonic() - self._began < _ENOUGH_SECONDS:
+                self.time(close[2::-1])
+
+    def ranked(self) -> list[WorkerLayout]:
+        return sorted(self.timings, key=self.timings.__getitem__, reverse=True)
+
+
+def fastest_layout(job: Job, stop: StopFlag) -> tuple[WorkerLayout, list[dict[str, Any]]]:
+    """Also returns what was measured, fastest first. One thing is varied at a time, from the best so far."""
+    contest = _Contest(dataclasses.replace(job, compiling=Compiling()), stop)
     cores = job.settings.strategy.workers or granted_cores()
-    best = time_them(candidates(job, cores, job.settings.loader.workers))
-    if timings[best].loading > _LOADING_WORTH_A_CORE and not job.settings.loader.workers and cores > 1:
-        best = time_them(candidates(job, cores, 1))
+    best = contest.time(candidates(job, cores, job.settings.loader.workers))
+    if contest.timings[best].loading > _LOADING_WORTH_A_CORE and not job.settings.loader.workers and cores > 1:
+        best = contest.time(candidates(job, cores, 1))
     if best.channels_last:
-        best = time_them([dataclasses.replace(best, channels_last=False)])
-    for again in range(_FURTHER_TIMINGS):
-        least = _CLOSE * timings[best].samples_per_s if again >= _SURE_TIMINGS else 0
-        close = [one for one in timings if timings[one].samples_per_s > least]
-        if len(close) > 1 and time.monotonic() - began < _ENOUGH_SECONDS:
-            best = time_them(sorted(close, key=timings.__getitem__)[-3:])
-    ranked = sorted(timings, key=timings.__getitem__, reverse=True)
-    return best, [dataclasses.asdict(one) | {"samples_per_s": round(timings[one].samples_per_s)} for one in ranked]
+        contest.time([dataclasses.replace(best, channels_last=False)])
+    contest.time_the_close_again()
+    if job.compiling.batch_sizes:
+        contest = _when_compiled(job, stop, contest, cores) or contest
+    ranked, timings = contest.ranked(), contest.timings
+    return ranked[0], [dataclasses.asdict(one) | {"samples_per_s": round(timings[one].samples_per_s)} for one in ranked]
+
+
+def _when_compiled(job: Job, stop: StopFlag, eager: _Contest, cores: int) -> _Contest | None:
+    """Each layout is a program to compile, so few are tried. None if the step turns out not to be compiled.
+
+    Short steps gain least from threads. They start from one thread a worker, and halve the workers while that helps.
+    """
+    best, batch = eager.ranked()[0], job.compiling.batch_sizes[0]
+    widest = dataclasses.replace(candidates(job, cores, best.loaders)[0], channels_last=best.channels_last)
+    contest = _Contest(dataclasses.replace(job, compiling=Compiling(batch_sizes=(batch,))), stop)
+    if not contest.timings[contest.time([widest])].compiled:
+        return None
+    if contest.timings[widest].samples_per_s * _SHORT_STEP_SECONDS < batch:
+        contest.time([best] * (best != widest and best.threads > 2))
+        return contest
+    # The logs of such steps keep a good part of a core busy. A probe has none, so it flatters a layout on all cores.
+    if widest.workers * widest.threads >= granted_cores() > 1:
+        timing = contest.timings[widest]
+        contest.timings[widest] = timing._replace(samples_per_s=_BESIDE_THE_LOGS * timing.samples_per_s)
+    layout = widest
+    while (
+        layout.workers > 1
+        and contest.time([fewer := dataclasses.replace(layout, workers=layout.workers // 2)]) == fewer
+    ):
+        layout = fewer
+    return contest
 
 
 def candidates(job: Job, cores: int, loaders: int) -> list[WorkerLayout]:

@@ -23,6 +23,7 @@ class Timing(NamedTuple):
     samples_per_s: float
     loading: float
     """The share of the time."""
+    compiled: float = False
 
 
 def timed(job: Job, stop: StopFlag) -> Timing:
@@ -62,7 +63,8 @@ def timed(job: Job, stop: StopFlag) -> Timing:
                 break
         kept = sorted(seconds)[: max(round(_KEPT * len(seconds)), 1)]
         batch = min(settings.trainer.batch_size, len(job.data.train))
-        worker.report(Timing(batch * len(kept) / sum(kept), (worker.meter.load_s - loaded) / counted))
+        loading = (worker.meter.load_s - loaded) / counted
+        worker.report(Timing(batch * len(kept) / sum(kept), loading, bool(ranks.programs)))
 
     with tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
         folder, timings = RunFolder(scratch), list[Timing]()

@@ -48,6 +48,10 @@ class Optimization:
             self.call_step()
         self._clear_gradients()
 
+    def unchanging(self) -> contextlib.AbstractContextManager[None]:
+        """For steps between which only the scheduler touches the optimizer, and the gradients keep their memory."""
+        return self.call_step.unchanging() if isinstance(self.call_step, DirectStep) else contextlib.nullcontext()
+
     def step_with(self, closure: Callable[[], Tensor]) -> None:
         """The closure computes the gradients, and calls `scale_and_clip`."""
         self.optimizer.step(closure)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ It applies while the optimizer is just what torch ships. A hook or a patched `st
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ _ELEMENT_WISE = (
 )
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _MODULE = importlib.import_module("torch.optim.optimizer")
 
@@ -50,6 +52,7 @@ class DirectStep:
         is_sgd = self._kind is optim.SGD and hasattr(torch, "_fused_sgd_")
         self._is_fused_sgd = is_sgd and all(g["fused"] and not g["dampening"] for g in optimizer.param_groups)
         self._strides = self._present_strides() if optimizer.defaults.get("fused") else None
+        self._is_unchanging, self._kernels = False, list[Callable[[], None]]()
 
     @property
     def applies(self) -> bool:
@@ -62,18 +65,43 @@ class DirectStep:
             and not _has_hooks(_MODULE, "_global_optimizer")
         )
 
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """In it, steps after the first call the fused kernels on the same tensors again, and check nothing."""
+        self._is_unchanging = True
+        try:
+            yield
+        finally:
+            self._is_unchanging, self._kernels = False, []
+
     def __call__(self) -> None:
+        for kernel in self._kernels:
+            kernel()
+        if not self._kernels:
+            self._checked_step()
+            if self._is_unchanging and self._strides is not None:
+                self._kernels = self._fused_kernels()
+
+    def _fused_kernels(self) -> list[Callable[[], None]]:
+        groups = [group for group in self._optimizer.param_groups if group["params"]]
+        if self._is_fused_sgd:
+            return [functools.partial(_fused_sgd, group, *self._with_momentum(group)) for group in groups]
+        if self._kind not in (optim.Adam, optim.AdamW) or any(group["amsgrad"] for group in groups):
+            return []
+        return [functools.partial(_fused_adam, group, *self._with_moments(group)) for group in groups]
+
+    def _checked_step(self) -> None:
         optimizer = self._optimizer
         if self._strides is not None:
             self._unfuse_if_relaid()
-        groups = [self._with_momentum(group) for group in optimizer.param_groups] if self._is_fused_sgd else []
+        kernels = self._fused_kernels() if self._is_fused_sgd else []
         if not self.applies:
             optimizer.step()
             return
-        if not groups:
+        if not kernels:
             self._bare(optimizer)
-        for used, momenta, options in (group for group in groups if group[0]):
-            torch._fused_sgd_(used, [tensor.grad for tensor in used], momenta, is_first_step=False, **options)
+        for kernel in kernels:
+            kernel()
 
     def _unfuse_if_relaid(self) -> None:
         """A fused kernel walks a weight and its state through memory side by side, so a model must not reorder it."""
@@ -90,14 +118,32 @@ class DirectStep:
         """For when the optimizer was given other tensors."""
         self._strides = None if self._strides is None else self._present_strides()
 
-    def _with_momentum(self, group: dict[str, Any]) -> tuple[list[Any], list[Tensor], dict[str, Any]]:
+    def _with_momentum(self, group: dict[str, Any]) -> list[list[Any]]:
         """Fused SGD cannot start one parameter's momentum later than another's. From zero it gives the same values."""
         used = [tensor for tensor in group["params"] if tensor.grad is not None]
         states = [self._optimizer.state[tensor] for tensor in used if group["momentum"]]
         for tensor, state in zip(used, states, strict=False):
             if state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.zeros_like(tensor)
-        return used, [state["momentum_buffer"] for state in states], {key: group[key] for key in _SGD_OPTIONS}
+        return [used, [tensor.grad for tensor in used], [state["momentum_buffer"] for state in states]]
+
+    def _with_moments(self, group: dict[str, Any]) -> list[list[Any]]:
+        used, state = group["params"], self._optimizer.state
+        moments = ([state[tensor][key] for tensor in used] for key in ("exp_avg", "exp_avg_sq", "step"))
+        return [used, [tensor.grad for tensor in used], *moments]
+
+
+def _fused_sgd(group: dict[str, Any], used: list[Tensor], gradients: list[Tensor], momenta: list[Tensor]) -> None:
+    if used:
+        torch._fused_sgd_(used, gradients, momenta, is_first_step=False, **{key: group[key] for key in _SGD_OPTIONS})
+
+
+def _fused_adam(group: dict[str, Any], *tensors: list[Tensor]) -> None:
+    (used, gradients, means, squares, steps), (beta1, beta2) = tensors, group["betas"]
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    torch._foreach_add_(steps, 1)
+    options = {key: group[key] for key in _ADAM_OPTIONS}
+    kernel(used, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
 @contextlib.contextmanager

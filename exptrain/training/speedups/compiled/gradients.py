@@ -55,7 +55,9 @@ class CompiledGradients(Gradients):
         with self.autocast():
             call = self.programs.match(self.task, self.model, content, count)
         program = call and self.programs.by_graph.get((self.phase, call.graph, whole))
-        if not program or (self._hooks_so_far != RemovableHandle.next_id and has_gradient_hooks(self.model.parameters())):
+        if not program or (
+            self._hooks_so_far != RemovableHandle.next_id and has_gradient_hooks(self.model.parameters())
+        ):
             return None
         self._hooks_so_far = RemovableHandle.next_id
         return program, call
@@ -69,7 +71,9 @@ class CompiledGradients(Gradients):
         for tensor, gradient in zip(trained, gradients, strict=True) if weight else ():
             tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
         value = torch.tensor(loss, dtype=torch.float64, requires_grad=True)
-        return Loss(value, weight, dict(zip(call.further, further, strict=True))), whole if count == whole and weight else weight
+        return Loss(
+            value, weight, dict(zip(call.further, further, strict=True))
+        ), whole if count == whole and weight else weight
 
 
 def attempt(program: Program, tensors: list[Tensor]) -> list[float] | None:

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ _INDUCTOR = {
     "aot_inductor.precompile_headers": False,  # They take longer to make than they save on a few programs.
     "aot_inductor.custom_ops_to_c_shims": products.DECLARATIONS,
 }
+_SOURCES = "backward.py", "batch_norm.py", "library.py", "products.py", "products.cpp"
 _FLAGS = "-O3", "-march=native", "-ffp-contract=fast", "-std=c++17", "-shared", "-fPIC"
 
 
@@ -47,8 +49,11 @@ def folder_of(call: Call, recipe: Recipe) -> Path:
 
 def provide(folder: Path, joint: Callable[[], Joint], threads: int) -> bool:
     """Compiles what is missing or damaged, and returns whether the program was. It is for a throwaway process."""
-    _once(_shelf() / "products", _compile_products)
-    return _once(folder, lambda scratch: _compile(joint(), threads, scratch))
+    with ThreadPoolExecutor(1) as meanwhile:
+        of_products = meanwhile.submit(_once, _shelf() / "products", _compile_products)
+        was_missing = _once(folder, lambda scratch: _compile(joint(), threads, scratch))
+    of_products.result()
+    return was_missing
 
 
 def is_there(folder: Path) -> bool:
@@ -104,7 +109,7 @@ def _checksums(folder: Path) -> str:
 @functools.cache
 def _shelf() -> Path:
     """One for each processor, torch and version of this package, since a cache may be shared between machines."""
-    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.*"))]
+    sources = [file.read_bytes() for file in (Path(__file__).with_name(name) for name in _SOURCES)]
     features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
     key = sources, features, torch.__version__, torch.version.git_version, os.environ.get("ATEN_CPU_CAPABILITY")
     return Path(cache_dir()) / "exptrain" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]

@@ -138,7 +138,9 @@ def _compare(job: Job, captures: Captures, pieces: list[_Piece], phase: str) -> 
         if compiled.missed:
             raise Obstacle("what it depends on changes from one call to the next")
         for name, values in expected.items():
-            old, new = (torch.cat([one.double().flatten().nan_to_num() for one in some]) for some in (values, found[name]))
+            old, new = (
+                torch.cat([one.double().flatten().nan_to_num() for one in some]) for some in (values, found[name])
+            )
             if old.shape != new.shape or (new - old).norm() > _ROUNDING[trainer.precision] * old.norm():
                 raise Obstacle(f"in a trial, compiled and eager code gave different {name}")
 
@@ -170,7 +172,9 @@ def _draws_in_python(job: Job, step: Any) -> str:
 
     def on_call(frame: Any, event: str, function: Any) -> None:
         if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random | np.random.RandomState):
-            lines.append(users_line((f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(frame)))
+            lines.append(
+                users_line((f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(frame))
+            )
 
     seeds.seed_everything(0)
     before = [generator.state() for generator in own]

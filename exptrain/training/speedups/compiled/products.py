@@ -48,4 +48,8 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
 
 
 _aten = torch.ops.aten
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {_aten.bmm.default: _bmm, _aten.mm.default: _mm, _aten.addmm.default: _addmm}
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    _aten.bmm.default: _bmm,
+    _aten.mm.default: _mm,
+    _aten.addmm.default: _addmm,
+}

@@ -5,6 +5,7 @@ nothing cannot change the model. So the guards, the watch on the model and the r
 """
 
 import time
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from exptrain.training.speedups.optimizer import DirectStep
 from exptrain.training.worker import Worker
 
 _MOST_SECONDS = 0.1  # Then the loop looks at signals and clocks again.
+_BYTES_AT_A_TIME = 1 << 18  # More batches would push the weights out of the core's cache.
 
 
 class Update(Protocol):
@@ -38,11 +40,11 @@ class OwnUpdate:
         self._optimization = optimization
 
     def merge_written(self, weight: float, *, veto: bool) -> float | None:
+        for tensor, gradient in () if veto else self.gradients.items():
+            tensor.grad = gradient
         return None if veto else weight
 
     def step(self, factor: float) -> None:
-        for tensor, gradient in self.gradients.items():
-            tensor.grad = gradient
         self._optimization.step(factor)
 
 
@@ -84,40 +86,53 @@ class SteadySteps:
         if worker.world.any(compute is None) or compute is None:
             return 0
         shares = first.as_strided((most, len(first)), (batching.size * first.stride(0), first.stride(0)))
-        with torch.no_grad():
-            return self._steps(compute, shares, epoch, step)
+        with torch.no_grad(), self._optimization.unchanging():
+            return self._steps(compute, self._batches(compute, shares, epoch), step, len(first))
 
-    def _steps(self, compute: "_Bound", shares: Tensor, epoch: int, first: int) -> int:
-        gradients, update, meter, schedule = self._gradients, self._update, self._worker.meter, self._optimization.schedule
-        count, whole, rank = shares.shape[1], self._worker.job.batching.size, self._worker.world.rank
-        read, clock = self._reader.read, time.perf_counter
-        deadline = clock() + _MOST_SECONDS
-        for step, rows in enumerate(shares.unbind(), first):
-            schedule.advance_to(step)
-            began = clock()
-            batch = read(rows, epoch)
-            meter.load_s += clock() - began
+    def _steps(self, compute: "_Bound", batches: Iterator[Any], first: int, count: int) -> int:
+        gradients, update, meter = self._gradients, self._update, self._worker.meter
+        whole, rank, taken = self._worker.job.batching.size, self._worker.world.rank, 0
+        for step, batch in enumerate(batches, first):
+            self._optimization.schedule.advance_to(step)
             if compute.program.draws:
                 torch.default_generator.manual_seed(seeds.derive("layers", gradients.seed, "train", step, rank))
             # Whatever is out of the ordinary is left to a single step, which takes this batch again.
-            loss, weight, *further = (began < deadline and compute(batch)) or (0.0, 0.0)
+            loss, weight, *values = (batch and compute(batch)) or (0.0, 0.0)
             total = update.merge_written(whole if count == whole else weight, veto=not weight)
             if total is None:
-                return step - first
+                break
             update.step(gradients.correction(total, whole))
-            meter.add(count, gradients.task.total(loss, weight), weight, dict(zip(compute.further, further, strict=True)))
+            further = dict(zip(compute.further, values, strict=True)) if values else {}
+            meter.add(count, gradients.task.total(loss, weight), weight, further)
+            taken += 1
         gradients.pulse.beat()
-        return len(shares)
+        return taken
+
+    def _batches(self, compute: "_Bound", shares: Tensor, epoch: int) -> Iterator[Any]:
+        """Read several at a time. None ends the steps early: the time is up, or the shapes have changed."""
+        deadline = time.perf_counter() + _MOST_SECONDS
+        for rows in shares.split(max(_BYTES_AT_A_TIME // compute.batch_bytes, 1)):
+            began = time.perf_counter()
+            parts = [part.unflatten(0, rows.shape).unbind() for part in self._reader.read(rows.flatten(), epoch)]
+            batches = list(zip(*parts, strict=True))
+            self._worker.meter.load_s += time.perf_counter() - began
+            yield from batches if began < deadline and _forms(batches[0]) == compute.forms else [None]
 
     def _bound(self, batch: Any, count: int) -> "_Bound | None":
         whole, into, call_step = self._worker.job.batching.size, self._update.gradients, self._optimization.call_step
-        is_flat = type(batch) in (tuple, list) and all(type(part) is Tensor for part in batch)
-        if not is_flat or not getattr(call_step, "applies", False) or not (found := self._gradients.find(batch, count, whole)):
+        is_flat = type(batch) in (tuple, list) and all(type(part) is Tensor and len(part) == count for part in batch)
+        if (
+            not is_flat
+            or not getattr(call_step, "applies", False)
+            or not (found := self._gradients.find(batch, count, whole))
+        ):
             return None
         program, call = found
         if call.graph not in self._is_plain:  # Dynamo makes a new tensor for each call from a number of numpy's.
             again = self._gradients.find(batch, count, whole)
-            self._is_plain[call.graph] = again is not None and list(map(id, again[1].inputs)) == list(map(id, call.inputs))
+            self._is_plain[call.graph] = again is not None and list(map(id, again[1].inputs)) == list(
+                map(id, call.inputs)
+            )
         trained = [call.inputs[place] for place in program.differentiated]
         if not self._is_plain[call.graph] or set(trained) != into.keys():
             return None
@@ -125,15 +140,14 @@ class SteadySteps:
 
 
 class _Bound:
-    """A program with all its arguments but the batch."""
+    """A program with all its arguments but the batch, whose parts must have these `forms`."""
 
     def __init__(self, program: Program, tensors: list[Tensor], batch: Any, further: tuple[str, ...]) -> None:
-        self.program, self.further, self._tensors, self._forms = program, further, tensors, _forms(batch)
+        self.program, self.further, self._tensors = program, further, tensors
+        self.forms, self.batch_bytes = _forms(batch), sum(part.nbytes for part in batch)
         self._places = [(at, n) for at, tensor in enumerate(tensors) for n, part in enumerate(batch) if part is tensor]
 
     def __call__(self, batch: Any) -> list[float] | None:
-        if _forms(batch) != self._forms:
-            return None
         for at, number in self._places:
             self._tensors[at] = batch[number]
         return attempt(self.program, self._tensors)
