@@ -1,6 +1,7 @@
 """Seeded random models and runs, and how each compares with a plain loop.
 
-`python -m tests.strategies.random_models FIRST COUNT` runs COUNT seeds from FIRST on, and counts the outcomes.
+`python -m tests.strategies.random_models FIRST COUNT [OVERRIDE ...]` runs COUNT seeds from FIRST on, and counts the
+outcomes.
 """
 
 import collections
@@ -247,10 +248,10 @@ def _chances():
     return [1 if PARTS[name].depends_on_batch else 3 for name in sorted(PARTS)]
 
 
-def outcome(case):
+def outcome(case, *overrides):
     """One of equal, told, silent and crashed, and what went wrong."""
     try:
-        run = case.run()
+        run = case.run(*overrides)
     except (exptrain.ConfigError, exptrain.TrainingError) as error:
         failure, detail = "crashed", str(error)
     else:
@@ -265,7 +266,7 @@ def outcome(case):
     return "told" if is_told else failure, f"{detail} {notes}"
 
 
-def main(first, count):
+def main(first, count, *overrides):
     torch.set_num_threads(1)
     for name in ("launch.supervisor", "strategies.synchronous", "data.custom"):  # Else each run would import them.
         importlib.import_module(f"exptrain.{name}")
@@ -276,7 +277,9 @@ def main(first, count):
     head_start.use_huge_pages()
     for seed in range(first, first + count):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            result, detail = outcome(case := Case.of(seed))
+            result, detail = outcome(case := Case.of(seed), *overrides)
+            if overrides and (summary := Run("run").summary):
+                print(seed, case.parts, summary.get("compiled"), [n for n in summary["notes"] if "compiled" in n], flush=True)
         counts[result] += 1
         if result != "equal":
             print(seed, result, case, " ".join(detail.split()), flush=True)
@@ -287,4 +290,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))
