@@ -279,7 +279,13 @@ def main(first, count, *overrides):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             result, detail = outcome(case := Case.of(seed), *overrides)
             if overrides and (summary := Run("run").summary):
-                print(seed, case.parts, summary.get("compiled"), [n for n in summary["notes"] if "compiled" in n], flush=True)
+                print(
+                    seed,
+                    case.parts,
+                    summary.get("compiled"),
+                    [n for n in summary["notes"] if "compiled" in n],
+                    flush=True,
+                )
         counts[result] += 1
         if result != "equal":
             print(seed, result, case, " ".join(detail.split()), flush=True)

@@ -5,12 +5,14 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from traceback import FrameSummary, StackSummary
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional
@@ -45,6 +47,7 @@ class Captures:
     def __init__(self) -> None:
         self._if_guards_hold = torch._dynamo.run(_outcome)
         self._last: tuple[GraphModule, list[Tensor]]
+        self._writes: list[StackSummary] = []
         self._nothing = (torch.zeros(()),)
 
     def capture(self, task: Task, model: nn.Module, batch: Any, count: int) -> Call:
@@ -54,7 +57,12 @@ class Captures:
             with _strictly():
                 outcome = tracing(task, model, batch, count)
         except Exception as error:
-            raise Obstacle(_reason(error)) from error
+            cause = str(error).strip().partition("\n")[0][:160].rstrip(".")
+            if self._writes and "side effects" in cause:
+                raise Obstacle(f"{_where(self._writes[0])} changes Python's state") from error
+            raise Obstacle(
+                f"Dynamo cannot capture {_where(getattr(error, 'real_stack', None) or ())}: {cause}"
+            ) from error
         assert outcome is not None, "Dynamo is turned off"
         call = Call(*self._last, outcome[1])
         for node in call.graph.graph.nodes:
@@ -69,6 +77,9 @@ class Captures:
         return outcome and Call(*self._last, outcome[1])  # type: ignore[no-any-return]
 
     def _backend(self, graph: GraphModule, *_: Any, **__: Any) -> Any:
+        written = InstructionTranslator.current_tx().output.side_effects.mutation_user_stacks
+        self._writes = [stacks[0] for variable, stacks in written.items() if variable.source]
+
         def take_note(*inputs: Tensor) -> tuple[Tensor]:
             self._last = graph, list(inputs)
             return self._nothing
@@ -113,13 +124,8 @@ def _strictly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _reason(error: Exception) -> str:
-    message = str(error)
-    if "certain side effects" in message:
-        written = re.findall(r"""_modules\['(\w+)'\]|([A-Za-z_]\w*)(?=(?:'\])?["'][,\]])""", message)
-        place = ".".join(dict.fromkeys(name for names in written for name in names if name))
-        return f"the step changes Python's state, in {place}"
-    stack = getattr(error, "real_stack", None) or ()
-    line = next((frame for frame in reversed(stack) if is_users_file(frame.filename)), stack[-1] if stack else None)
-    where = f"`{line.line}` (at {line.filename}:{line.lineno}, in {line.name})" if line else "the step"
-    return f"Dynamo cannot capture {where}: {message.strip().splitlines()[0][:160].rstrip('.')}"
+def _where(stack: Sequence[FrameSummary]) -> str:
+    """The innermost of the user's lines, or else of anybody's."""
+    for line in [frame for frame in stack if is_users_file(frame.filename)][-1:] or stack[-1:]:
+        return f"`{line.line}` (at {line.filename}:{line.lineno}, in {line.name})"
+    return "the step"

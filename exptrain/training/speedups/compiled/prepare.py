@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,6 +57,7 @@ def compile_step(
                 _captured(phase, captures, batches[count], count, whole, threads, synchronised)
                 for count, whole in shares
             ]
+            isolated(functools.partial(_refuse_other_generators, phase, pieces[0]), may_take_long=True)
             if built := _provide(phase, pieces, log):
                 notes.append(f"Compiled {built} program{'s' * (built > 1)}, which later runs will find on disk.")
             isolated(functools.partial(_compare, phase, captures, pieces, name), may_take_long=True)
@@ -132,8 +132,6 @@ def _compare(job: Job, captures: Captures, pieces: list[_Piece], phase: str) -> 
     eager, compiled = Gradients(*parts, phase=phase), CompiledGradients(*parts, phase=phase, programs=programs)
     for piece in pieces:
         torch.set_num_threads(piece.recipe.threads)
-        if line := _draws_in_python(job, functools.partial(_results, eager, piece)):
-            raise Obstacle(f"it draws from a generator other than torch's global one{line.strip('.')}")
         expected, found = _results(eager, piece), _results(compiled, piece)
         if compiled.missed:
             raise Obstacle("what it depends on changes from one call to the next")
@@ -165,20 +163,20 @@ def _results(gradients: Gradients, piece: _Piece) -> dict[str, list[Tensor]]:
     }
 
 
-def _draws_in_python(job: Job, step: Any) -> str:
-    """The user's line that does, if any. Dynamo may take such a draw for a constant."""
+def _refuse_other_generators(job: Job, piece: _Piece) -> None:
+    """Dynamo may take a draw from any generator but torch's global one for a constant."""
     lines: list[str] = []
-    own = [generator for name, generator in generators_of(job.code_roots()).items() if name != "torch"]
+    others = [generator for name, generator in generators_of(job.code_roots()).items() if name != "torch"]
 
     def on_call(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random | np.random.RandomState):
-            lines.append(
-                users_line((f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(frame))
-            )
+        if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random):
+            stack = traceback.walk_stack(frame)
+            lines.append(users_line((one.f_code.co_filename, line, one.f_code.co_name) for one, line in stack))
 
-    seeds.seed_everything(0)
-    before = [generator.state() for generator in own]
+    before = [generator.state() for generator in others]
     sys.setprofile(on_call)
-    step()
+    with job.autocast():
+        job.task.loss(job.model, piece.batch, piece.recipe.count)
     sys.setprofile(None)
-    return next(filter(None, lines), "." * ([generator.state() for generator in own] != before))
+    if lines or [generator.state() for generator in others] != before:
+        raise Obstacle(f"it draws random numbers from another generator than torch's{''.join(lines[:1])}")

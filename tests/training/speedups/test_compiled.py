@@ -1,0 +1,236 @@
+"""Compiling a program takes seconds, so the tests share few: most train `Scaled` in batches of 16 on two workers."""
+
+import ctypes
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+import exptrain
+from exptrain.training.speedups.compiled import library
+from tests import mine, plain
+from tests.harness import Run, assert_close, killed_and_resumed, own, train
+
+SAMPLES, TEMPERATURE = 96, {"now": 1.0}
+BATCHES = plain.in_order(SAMPLES)
+
+
+def points(count=SAMPLES, kind="classes", wrong_label=None):
+    data = mine.Points(count, kind=kind)
+    if wrong_label is not None:
+        data.y[40] = wrong_label
+    return TensorDataset(data.x, data.y)
+
+
+def words(model="Scaled", workers=2):
+    mine_here = f"model._target_={__name__}.{model}", f"data.train._target_={__name__}.points"
+    strategy = "strategy=ddp_cpu", f"strategy.workers={workers}", "strategy.threads=1"
+    return *own(), *mine_here, *strategy, "trainer.compile=true"
+
+
+def notes_of(run):
+    return "\n".join(run.summary["notes"])
+
+
+class Scaled(mine.Net):
+    scale = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.scale / TEMPERATURE["now"]
+
+
+@pytest.mark.timeout(600)
+def test_a_compiled_run_equals_the_plain_loop_and_resumes_to_the_bit():
+    run = train(*words())
+    assert run.summary["compiled"] == "step" and "eager" not in notes_of(run)
+    assert_close(run.weights(), plain.fit(plain.fresh(Scaled), mine.Points(SAMPLES), batches=BATCHES))
+    assert_close(killed_and_resumed(*words(), "trainer.log_every_steps=3").weights(), run.weights(), 0)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSprop"])
+def test_another_optimizer_rate_or_seed_is_no_new_program(name):
+    train(*words(), "trainer.epochs=1", "seed=1")
+    optimizer = f"optimizer._target_=torch.optim.{name}", "optimizer.momentum=null", "optimizer.weight_decay=0.1"
+    schedule = "scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "scheduler.gamma=0.9"
+    more = *optimizer, "optimizer.lr=0.003", *schedule, "scheduler.interval=step", "trainer.clip_grad_norm=0.2"
+    run, model = train(*words(), *more), plain.fresh(Scaled)
+    assert run.summary["compiled"] == "step" and "Compiled" not in notes_of(run)
+    theirs = getattr(torch.optim, name)(model.parameters(), lr=0.003, weight_decay=0.1)
+    decay = torch.optim.lr_scheduler.ExponentialLR(theirs, 0.9)
+    plain.fit(model, mine.Points(SAMPLES), theirs, BATCHES, clip=0.2, after_step=lambda _: decay.step())
+    assert_close(run.weights(), model)
+    assert_close(killed_and_resumed(*words(), *more, "trainer.log_every_steps=1").weights(), run.weights(), 0)
+
+
+def test_ignored_labels_weigh_the_shares_even_where_a_share_has_no_other():
+    data = mine.Points(SAMPLES)
+    data.y[16:24] = data.y[50:53] = -100
+    run = train(*(word for word in words() if "data.train" not in word), data=TensorDataset(data.x, data.y))
+    assert run.summary["compiled"] == "step"
+    assert_close(run.weights(), plain.fit(plain.fresh(Scaled), data, batches=BATCHES))
+
+
+@pytest.mark.parametrize("label", [3, -1])
+def test_a_label_out_of_range_gets_the_eager_error(label):
+    with pytest.raises(exptrain.TrainingError, match=f"Target {label} is out of bounds"):
+        train(*words(), f"data.train.wrong_label={label}", "data.classes=3")
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model, "scale", 0.5),
+    "global": lambda model: TEMPERATURE.update(now=3.0),
+    "forward hook": lambda model: model.first.register_forward_hook(lambda *passed: passed[2] * 2),
+    "gradient hook": lambda model: model.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)),
+    "freezing": lambda model: model.first.requires_grad_(False),
+    "layer": lambda model: setattr(model, "dropout", nn.ReLU()),
+    "method": lambda model: setattr(model.first, "forward", lambda x: x @ model.first.weight.T),
+    "weights": lambda model: model.last.weight.data.mul_(0.5),
+}
+
+
+def change_once(model, step, how):
+    if step == 6:
+        CHANGES[how](model)
+
+
+@pytest.mark.parametrize("how", CHANGES)
+def test_what_a_hook_changes_counts_from_the_next_step(how, monkeypatch):
+    monkeypatch.setitem(TEMPERATURE, "now", 1.0)
+    hook = f"+hooks.after_validation={{_target_:{__name__}.change_once,how:{how}}}"
+    run, model = train(*words(), hook), plain.fresh(Scaled)
+    assert run.summary["compiled"] == "step" and ("Step 7 was eager" in notes_of(run)) == (how != "weights")
+    plain.fit(model, mine.Points(SAMPLES), batches=BATCHES, after_step=lambda step: change_once(model, step, how))
+    assert_close(run.weights(), model)
+
+
+class Awkward(mine.Net):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.calls = how, 0
+
+    def forward(self, x):
+        if self.how == "self.calls += 1":
+            self.calls += 1
+        elif self.how == "if x.sum()":
+            if x.sum() > 1e9:
+                x = -x
+        elif self.how == "print(":
+            print("once more")
+        elif self.how == "time.time()":
+            x = x + time.time() * 0
+        elif self.how == "np.random.rand()":
+            x = x + np.random.rand() * 0
+        elif self.how == "another generator":
+            x = x + random.choice([0.0, -0.0])
+        elif self.how == "a shape depends":
+            x = x + x[x > 0].mean() * 0
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "self.calls += 1",
+        "if x.sum()",
+        "print(",
+        "time.time()",
+        "np.random.rand()",
+        "another generator",
+        "a shape depends",
+    ],
+)
+def test_a_step_that_cannot_be_captured_is_eager_and_the_line_is_named(how):
+    run = train(*words("Awkward", workers=1), f"model.how='{how}'")
+    assert run.summary["compiled"] is False
+    assert how in notes_of(run) and f"{__file__}:" in notes_of(run)
+    assert_close(run.weights(), plain.fit(plain.fresh(mine.Net), mine.Points(SAMPLES), batches=BATCHES))
+
+
+class TwoFaced(Scaled):
+    def forward(self, x):
+        output = super().forward(x)
+        return output if torch.compiler.is_compiling() else output * 1.01
+
+
+def test_a_program_that_differs_from_eager_code_is_not_used():
+    run = train(*words("TwoFaced"))
+    assert run.summary["compiled"] is False and "compiled and eager code gave different losses" in notes_of(run)
+    assert_close(run.weights(), plain.fit(plain.fresh(TwoFaced), mine.Points(SAMPLES), batches=BATCHES))
+
+
+class Normalised(mine.Net):
+    def __init__(self):
+        super().__init__(norm=True)
+
+
+@pytest.mark.timeout(600)
+def test_batch_norm_spans_unequal_shares():
+    run = train(*words("Normalised", workers=3))
+    assert run.summary["compiled"] == "step" and "eager" not in notes_of(run) and "alone" not in notes_of(run)
+    assert_close(run.weights(), plain.fit(plain.fresh(Normalised), mine.Points(SAMPLES), batches=BATCHES))
+
+
+class Dropping(mine.Net):
+    def __init__(self):
+        super().__init__(dropout=0.3)
+
+
+def with_accuracy(model, batch):
+    scores = model(batch[0])
+    return {"loss": functional.cross_entropy(scores, batch[1]), "right": (scores.argmax(1) == batch[1]).double().mean()}
+
+
+@pytest.mark.timeout(600)
+def test_dropout_an_own_step_and_a_short_last_batch_are_as_in_eager_code():
+    run = *words("Dropping", workers=1), "data.train.count=101", f"task.step._target_={__name__}.with_accuracy"
+    ours, eager = train(*run, "trainer.shuffle=true"), train(*run, "trainer.shuffle=true", "trainer.compile=false")
+    assert ours.summary["compiled"] == "step" and "eager" not in notes_of(ours)
+    assert_close(ours.weights(), eager.weights())
+    for name in ("train/loss", "train/right"):
+        assert ours.series(name) == pytest.approx(eager.series(name), abs=1e-12)
+
+
+def test_without_a_compiler_the_run_is_eager(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = train(*words())
+    assert run.summary["compiled"] is False and "needs a C++ compiler" in notes_of(run)
+
+
+def test_auto_goes_by_the_planned_steps_and_a_resumed_run_keeps_its_choice():
+    auto = *words(), "trainer.compile=auto", "trainer.patience=1", "optimizer.lr=0"
+    short, long = train(*auto, "trainer.epochs=1"), train(*auto, "trainer.max_steps=1000000")
+    assert (short.summary["compiled"], long.summary["compiled"]) == (False, "step")
+    assert train(*auto, "trainer.max_steps=1000000", "trainer.max_time=5").summary["compiled"] is False
+    assert Run(exptrain.resume(short.dir, "trainer.epochs=200000", quiet=True)["dir"]).summary["compiled"] is False
+
+
+@pytest.fixture(scope="module")
+def small_product(tmp_path_factory):
+    library._compile_products(folder := tmp_path_factory.mktemp("products"))
+    function = ctypes.CDLL(folder / "products.so").aoti_torch_cpu_small_product
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+    def product(*operands):
+        handles, result = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(list(operands)), ctypes.c_void_p()
+        assert not function(*(ctypes.c_void_p(unwrap(handle, None)) for handle in handles), ctypes.byref(result))
+        return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([wrap(result, None, None)])[0]
+
+    return product
+
+
+@given(st.tuples(st.integers(1, 20), st.integers(1, 300), st.integers(1, 150)), st.booleans(), st.booleans())
+def test_small_products_are_torchs(small_product, sizes, is_transposed, is_double):
+    (rows, depth, columns), dtype = sizes, torch.float64 if is_double else torch.float32
+    left = torch.randn(2, depth, rows, dtype=dtype).mT if is_transposed else torch.randn(2, rows, depth, dtype=dtype)
+    right = torch.randn(2, depth, columns + 3, dtype=dtype)[..., 3:]
+    torch.testing.assert_close(small_product(left, right), left @ right, rtol=0, atol=1e-12 if is_double else 2e-4)
