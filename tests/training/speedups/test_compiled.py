@@ -43,7 +43,7 @@ class Scaled(mine.Net):
     scale = 1.0
 
     def forward(self, x):
-        return super().forward(x) * self.scale / TEMPERATURE["now"]
+        return self.last(self.dropout(self.norm(self.first(x)).tanh())) * self.scale / TEMPERATURE["now"]
 
 
 @pytest.mark.timeout(600)
@@ -95,9 +95,9 @@ CHANGES = {
 }
 
 
-def change_once(model, step, how):
-    if step == 6:
-        CHANGES[how](model)
+def change_once(run, how):
+    if run.step == 6:
+        CHANGES[how](run.model)
 
 
 @pytest.mark.parametrize("how", CHANGES)
@@ -106,11 +106,11 @@ def test_what_a_hook_changes_counts_from_the_next_step(how, monkeypatch):
     hook = f"+hooks.after_validation={{_target_:{__name__}.change_once,how:{how}}}"
     run, model = train(*words(), hook), plain.fresh(Scaled)
     assert run.summary["compiled"] == "step" and ("Step 7 was eager" in notes_of(run)) == (how != "weights")
-    plain.fit(model, mine.Points(SAMPLES), batches=BATCHES, after_step=lambda step: change_once(model, step, how))
+    plain.fit(model, mine.Points(SAMPLES), batches=BATCHES, after_step=lambda step: step == 6 and CHANGES[how](model))
     assert_close(run.weights(), model)
 
 
-class Awkward(mine.Net):
+class Awkward(Scaled):
     def __init__(self, how):
         super().__init__()
         self.how, self.calls = how, 0
@@ -128,7 +128,7 @@ class Awkward(mine.Net):
         elif self.how == "np.random.rand()":
             x = x + np.random.rand() * 0
         elif self.how == "another generator":
-            x = x + random.choice([0.0, -0.0])
+            x = x + random.random() * 0
         elif self.how == "a shape depends":
             x = x + x[x > 0].mean() * 0
         return super().forward(x)
@@ -165,7 +165,7 @@ def test_a_program_that_differs_from_eager_code_is_not_used():
     assert_close(run.weights(), plain.fit(plain.fresh(TwoFaced), mine.Points(SAMPLES), batches=BATCHES))
 
 
-class Normalised(mine.Net):
+class Normalised(Scaled):
     def __init__(self):
         super().__init__(norm=True)
 
@@ -177,7 +177,7 @@ def test_batch_norm_spans_unequal_shares():
     assert_close(run.weights(), plain.fit(plain.fresh(Normalised), mine.Points(SAMPLES), batches=BATCHES))
 
 
-class Dropping(mine.Net):
+class Dropping(Scaled):
     def __init__(self):
         super().__init__(dropout=0.3)
 
