@@ -22,10 +22,9 @@ SAMPLES, TEMPERATURE = 96, {"now": 1.0}
 BATCHES = plain.in_order(SAMPLES)
 
 
-def points(count=SAMPLES, kind="classes", wrong_label=None):
-    data = mine.Points(count, kind=kind)
-    if wrong_label is not None:
-        data.y[40] = wrong_label
+def points(count=SAMPLES, label=0, at=()):
+    data = mine.Points(count)
+    data.y[list(at)] = label
     return TensorDataset(data.x, data.y)
 
 
@@ -70,17 +69,17 @@ def test_another_optimizer_rate_or_seed_is_no_new_program(name):
 
 
 def test_ignored_labels_weigh_the_shares_even_where_a_share_has_no_other():
-    data = mine.Points(SAMPLES)
-    data.y[16:24] = data.y[50:53] = -100
-    run = train(*(word for word in words() if "data.train" not in word), data=TensorDataset(data.x, data.y))
+    rows = [*range(16, 24), 50, 51, 52]
+    run, data = train(*words(), "data.train.label=-100", f"data.train.at={rows}"), points(label=-100, at=rows)
     assert run.summary["compiled"] == "step"
+    data.x, data.y = data.tensors
     assert_close(run.weights(), plain.fit(plain.fresh(Scaled), data, batches=BATCHES))
 
 
 @pytest.mark.parametrize("label", [3, -1])
 def test_a_label_out_of_range_gets_the_eager_error(label):
     with pytest.raises(exptrain.TrainingError, match=f"Target {label} is out of bounds"):
-        train(*words(), f"data.train.wrong_label={label}", "data.classes=3")
+        train(*words(), f"data.train.label={label}", "data.train.at=[40]")
 
 
 CHANGES = {
@@ -127,8 +126,10 @@ class Awkward(Scaled):
             x = x + time.time() * 0
         elif self.how == "np.random.rand()":
             x = x + np.random.rand() * 0
-        elif self.how == "another generator":
+        elif self.how == "random.random()":
             x = x + random.random() * 0
+        elif self.how == "another generator":
+            x = x + random.choice([0.0, -0.0])
         elif self.how == "a shape depends":
             x = x + x[x > 0].mean() * 0
         return super().forward(x)
@@ -142,6 +143,7 @@ class Awkward(Scaled):
         "print(",
         "time.time()",
         "np.random.rand()",
+        "random.random()",
         "another generator",
         "a shape depends",
     ],
