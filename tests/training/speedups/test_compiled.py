@@ -129,7 +129,7 @@ class Awkward(Scaled):
         elif self.how == "random.random()":
             x = x + random.random() * 0
         elif self.how == "another generator":
-            x = x + random.choice([0.0, -0.0])
+            x = x + random.uniform(0, 0)
         elif self.how == "a shape depends":
             x = x + x[x > 0].mean() * 0
         return super().forward(x)

@@ -23,7 +23,7 @@ _SHORT_SEQUENCE = 64  # Up to here, attention is faster as plain products than i
 class Recipe(NamedTuple):
     """All that a program depends on, beside the captured graph and the forms of its inputs."""
 
-    count: int
+    share: int
     whole: int
     sums: bool
     precision: str
@@ -48,7 +48,7 @@ def with_backward(call: Call, recipe: Recipe, autocast: Callable[[], Any]) -> Jo
     def step(*tensors: Tensor) -> tuple[Tensor]:
         with autocast(), _synchronised(tensors, recipe.synchronised):
             (outcome,) = call.graph(*tensors[:size])
-        is_scaled = not recipe.sums and recipe.count < recipe.whole
+        is_scaled = not recipe.sums and recipe.share < recipe.whole
         loss = outcome[0] * (outcome[1].detach() / recipe.whole) if is_scaled else outcome[0]
         gradients = torch.autograd.grad(loss, [tensors[index] for index in recipe.trained], allow_unused=True)
         for index, into, gradient in zip(recipe.trained, tensors[size:], gradients, strict=True):

@@ -147,7 +147,7 @@ def _results(gradients: Gradients, piece: _Piece) -> dict[str, list[Tensor]]:
     inputs, recipe = piece.call.inputs, piece.recipe
     before = [tensor.detach().clone() for tensor in inputs]
     seeds.seed_everything(0)
-    loss, weight = gradients.compute(piece.batch, recipe.count, recipe.whole)
+    loss, weight = gradients.compute(piece.batch, recipe.share, recipe.whole)
     left = [gradient for index in recipe.trained if (gradient := inputs[index].grad) is not None]
     changed = [now.detach().clone() for now, old in zip(inputs, before, strict=True) if not torch.equal(now, old)]
     for tensor, old in zip(inputs, before, strict=True):
@@ -176,7 +176,7 @@ def _refuse_other_generators(job: Job, piece: _Piece) -> None:
     before = [generator.state() for generator in others]
     sys.setprofile(on_call)
     with job.autocast():
-        job.task.loss(job.model, piece.batch, piece.recipe.count)
+        job.task.loss(job.model, piece.batch, piece.recipe.share)
     sys.setprofile(None)
     if lines or [generator.state() for generator in others] != before:
         raise Obstacle(f"it draws random numbers from another generator than torch's{''.join(lines[:1])}")
