@@ -29,6 +29,12 @@ class _Estimate(NamedTuple):
     """Python, dispatch and autograd, which compiling saves."""
     arithmetic: float
 
+    def least_steps(self, programs: int) -> float:
+        """From which length of run it pays to compile so many."""
+        if self.overhead < _LEAST_GAIN * sum(self):
+            return math.inf
+        return max((_FIRST_SECONDS + programs * _PROGRAM_SECONDS) / self.overhead, _LEAST_STEPS)
+
 
 def compiler() -> str:
     return os.environ.get("CXX", "g++")
@@ -67,16 +73,15 @@ def _that_pay(job: Job, sizes: list[int], steps_per_epoch: int, layouts: int) ->
     """Of the sizes of a full batch and of an epoch's last, those whose steps would save more than compiling takes."""
     trainer = job.settings.trainer
     steps: float = RunLength(trainer, steps_per_epoch).steps
-    if not trainer.speedups or steps < _LEAST_STEPS or not (estimate := isolated(lambda: _estimate(job))):
+    if not trainer.speedups or steps < _LEAST_STEPS or not (estimate := isolated(lambda: estimate_step(job))):
         return []
-    steps = min(steps, (trainer.max_time or math.inf) / sum(estimate))
-    each = _PROGRAM_SECONDS * len(job.phase_names)
-    if estimate.overhead < _LEAST_GAIN * sum(estimate) or steps * estimate.overhead < _FIRST_SECONDS + layouts * each:
+    steps, phases = min(steps, (trainer.max_time or math.inf) / sum(estimate)), len(job.phase_names)
+    if steps < estimate.least_steps(layouts * phases):
         return []
-    return sizes if steps / steps_per_epoch * estimate.overhead > 2 * each else sizes[:1]
+    return sizes if steps / steps_per_epoch * estimate.overhead > 2 * phases * _PROGRAM_SECONDS else sizes[:1]
 
 
-def _estimate(job: Job) -> _Estimate | None:
+def estimate_step(job: Job) -> _Estimate | None:
     """None if the batches differ in shape, as texts that are padded to their longest do."""
     size, reader = job.settings.trainer.batch_size, job.readers["train"]
     if not reader.stacks_samples:
