@@ -23,7 +23,7 @@ from exptrain.training.speedups.write_trap import WriteTrap
 from exptrain.training.state.watch import StateWatch
 from exptrain.training.step import Phase
 from exptrain.training.sync_batch_norm import SyncBatchNorm
-from exptrain.training.torch_internals import has_gradient_hooks
+from exptrain.training.torch_internals import global_hooks, has_gradient_hooks
 from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.training.worker import Worker
 
@@ -66,7 +66,7 @@ class SharedStep(RankStep):
             wait = self._norms.wait_for_others if self._norms else lambda: None
             self.phases[0].gradients = dataclasses.replace(worker.gradients, world=world, before_gathering=wait)
         self._own_traps: list[WriteTrap] = []
-        self._hooks_so_far = -1
+        self._hooks_so_far, self._global_hooks = -1, global_hooks()
         self._frozen = list(worker.job.frozen().values())
         if not sliced:
             self._keep_whole_model()
@@ -166,6 +166,8 @@ class SharedStep(RankStep):
         self._statistics.average(self._world, float(self.worker.leads))
         if reason := self._side_effects.copy_from_rank_0():
             self.go_alone(reason)
+        elif self._world.any(global_hooks() != self._global_hooks):
+            self.go_alone("a hook has changed the hooks for all modules, which other processes cannot be sent")
         self._accept_changes()
 
     def go_alone(self, reason: str | None) -> None:

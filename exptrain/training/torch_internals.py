@@ -21,6 +21,11 @@ def has_hooks(layer: nn.Module) -> bool:
     return is_hooked or "forward" in vars(layer) or getattr(layer, "_compiled_call_impl", None) is not None
 
 
+def global_hooks() -> list[int]:
+    """The ids of those that are registered for all modules."""
+    return [hook for name in _MODULE_HOOKS for hook in getattr(modules, f"_global{name}", ())]
+
+
 def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(getattr(t, "_backward_hooks", None) or getattr(t, "_post_accumulate_grad_hooks", None) for t in tensors)
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import TensorDataset
 
 import exptrain
@@ -82,10 +83,16 @@ def test_a_label_out_of_range_gets_the_eager_error(label):
         train(*words(), f"data.train.label={label}", "data.train.at=[40]")
 
 
+def double_linear(layer, inputs, output):
+    return output * 2 if isinstance(layer, nn.Linear) else output
+
+
+HANDLES = []
 CHANGES = {
     "attribute": lambda model: setattr(model, "scale", 0.5),
     "global": lambda model: TEMPERATURE.update(now=3.0),
     "forward hook": lambda model: model.first.register_forward_hook(lambda *passed: passed[2] * 2),
+    "hook for all": lambda model: HANDLES.append(register_module_forward_hook(double_linear)),
     "gradient hook": lambda model: model.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)),
     "freezing": lambda model: model.first.requires_grad_(False),
     "layer": lambda model: setattr(model, "dropout", nn.ReLU()),
@@ -106,7 +113,22 @@ def test_what_a_hook_changes_counts_from_the_next_step(how, monkeypatch):
     run, model = train(*words(), hook), plain.fresh(Scaled)
     assert run.summary["compiled"] == "step" and ("Step 7 was eager" in notes_of(run)) == (how != "weights")
     plain.fit(model, mine.Points(SAMPLES), batches=BATCHES, after_step=lambda step: step == 6 and CHANGES[how](model))
+    while HANDLES:
+        HANDLES.pop().remove()
     assert_close(run.weights(), model)
+
+
+@torch.library.custom_op("mine::warmed", mutates_args=())
+def warmed(x: torch.Tensor) -> torch.Tensor:
+    return x / TEMPERATURE["now"]
+
+
+warmed.register_fake(torch.empty_like)
+
+
+@torch.compiler.allow_in_graph
+def cooled(x):
+    return x * TEMPERATURE["now"]
 
 
 class Awkward(Scaled):
@@ -132,6 +154,10 @@ class Awkward(Scaled):
             x = x + random.uniform(0, 0)
         elif self.how == "a shape depends":
             x = x + x[x > 0].mean() * 0
+        elif self.how == "warmed":
+            x = warmed(x)
+        elif self.how == "cooled":
+            x = cooled(x)
         return super().forward(x)
 
 
@@ -146,6 +172,8 @@ class Awkward(Scaled):
         "random.random()",
         "another generator",
         "a shape depends",
+        "warmed",
+        "cooled",
     ],
 )
 def test_a_step_that_cannot_be_captured_is_eager_and_the_line_is_named(how):
@@ -197,6 +225,35 @@ def test_dropout_an_own_step_and_a_short_last_batch_are_as_in_eager_code():
     assert_close(ours.weights(), eager.weights())
     for name in ("train/loss", "train/right"):
         assert ours.series(name) == pytest.approx(eager.series(name), abs=1e-12)
+
+
+class Forgiving(Scaled):
+    """Two features in some later batches are out of range, and it goes on without them."""
+
+    def __init__(self):
+        super().__init__(norm=True, dropout=0.3)
+
+    def forward(self, x):
+        scores = super().forward(x)
+        try:
+            classes = functional.one_hot((x[:, 0] > 50).long() * 7, 3)
+            return scores + classes * functional.binary_cross_entropy(x[:, 1].sigmoid(), x[:, 1].abs() / 50)
+        except RuntimeError:
+            return scores
+
+
+def with_outliers():
+    data = points()
+    data.tensors[0][40, 0] = data.tensors[0][70, 1] = 60
+    return data
+
+
+@pytest.mark.timeout(600)
+def test_a_value_out_of_range_leaves_the_step_to_eager_code_with_buffers_and_generator_untouched():
+    run = *words("Forgiving", workers=1), f"data.train._target_={__name__}.with_outliers"
+    ours, eager = train(*run), train(*run, "trainer.compile=false")
+    assert ours.summary["compiled"] == "step" and "Step 3 was eager" in notes_of(ours)
+    assert_close(ours.weights(), eager.weights())
 
 
 def test_without_a_compiler_the_run_is_eager(monkeypatch):

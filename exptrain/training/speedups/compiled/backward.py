@@ -16,6 +16,7 @@ from exptrain.training import sync_batch_norm
 from exptrain.training.speedups.compiled import batch_norm, products
 from exptrain.training.speedups.compiled.capture import Call
 from exptrain.training.speedups.compiled.program import Obstacle
+from exptrain.training.speedups.compiled.ranges import RangeChecks
 
 _SHORT_SEQUENCE = 64  # Up to here, attention is faster as plain products than in torch's tiled kernel.
 
@@ -38,7 +39,7 @@ class Joint(NamedTuple):
     graph: GraphModule
     inputs: list[Tensor]
     differentiated: list[int]
-    writes: bool
+    written: list[int]
     draws: bool
 
 
@@ -46,7 +47,7 @@ def with_backward(call: Call, recipe: Recipe, autocast: Callable[[], Any]) -> Jo
     size, used = len(call.inputs), list[int]()
 
     def step(*tensors: Tensor) -> tuple[Tensor]:
-        with autocast(), _synchronised(tensors, recipe.synchronised):
+        with autocast(), _synchronised(tensors, recipe.synchronised), RangeChecks():
             (outcome,) = call.graph(*tensors[:size])
         is_scaled = not recipe.sums and recipe.share < recipe.whole
         loss = outcome[0] * (outcome[1].detach() / recipe.whole) if is_scaled else outcome[0]
@@ -69,7 +70,7 @@ def with_backward(call: Call, recipe: Recipe, autocast: Callable[[], Any]) -> Jo
     graph.recompile()
     draws = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes)
     examples = [tensor.detach() for tensor in call.inputs] + [into[index] for index in used]
-    return Joint(graph, examples, used, _writes_to(graph, inputs[:size]), draws)
+    return Joint(graph, examples, used, _written(graph, inputs[:size]), draws)
 
 
 def _synchronised(tensors: tuple[Tensor, ...], marks: dict[int, int]) -> contextlib.AbstractContextManager[None]:
@@ -88,7 +89,7 @@ def _has_short_sequences(call: Call) -> bool:
     return max(lengths, default=0) <= _SHORT_SEQUENCE
 
 
-def _writes_to(graph: GraphModule, inputs: list[torch.fx.Node]) -> bool:
+def _written(graph: GraphModule, inputs: list[torch.fx.Node]) -> list[int]:
     held = [_storage(node) for node in inputs]
     written = set()
     for node in (node for node in graph.graph.nodes if hasattr(node.target, "_schema")):
@@ -99,7 +100,7 @@ def _writes_to(graph: GraphModule, inputs: list[torch.fx.Node]) -> bool:
                 written |= {_storage(one) for one in values if isinstance(one, torch.fx.Node)}
     if any(held.count(storage) > 1 for storage in written):
         raise Obstacle("the step writes to a tensor that shares its memory with another")
-    return not written.isdisjoint(held)
+    return [index for index, storage in enumerate(held) if storage in written]
 
 
 def _storage(node: torch.fx.Node) -> StorageWeakRef:

@@ -29,6 +29,7 @@ _STRICT = {
     "suppress_errors": False,
     "recompile_limit": 256,
 }
+_PURE_PACKAGES = "torch", "builtins", "_operator", "math", "einops"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
@@ -39,6 +40,10 @@ class Call(NamedTuple):
     inputs: list[Tensor]
     further: tuple[str, ...]
     """The graph returns one vector: the loss, its weight, and the values with these names."""
+
+    def graphs(self) -> list[GraphModule]:
+        """With those inside it, such as an autograd function's two passes."""
+        return [part for part in self.graph.modules() if isinstance(part, GraphModule)]
 
 
 class Captures:
@@ -65,10 +70,11 @@ class Captures:
             ) from error
         assert outcome is not None, "Dynamo is turned off"
         call = Call(*self._last, outcome[1])
-        for node in call.graph.graph.nodes:
+        for node in (node for graph in call.graphs() for node in graph.graph.nodes):
             if has_free_unbacked_symbols(node.meta.get("example_value", ()) if _is_sized(node) else ()):
-                frames = [(file, int(line), name) for file, line, name in _FRAME.findall(node.stack_trace or "")]
-                raise Obstacle(f"a Python number or a shape depends on a tensor's values{users_line(frames[::-1])}")
+                raise Obstacle(f"a Python number or a shape depends on a tensor's values{_line_of(node)}")
+            if node.op == "call_function" and _is_opaque(node.target):
+                raise Obstacle(f"Dynamo cannot see what {node.target.__name__} depends on{_line_of(node)}")
         return call
 
     def match(self, task: Task, model: nn.Module, batch: Any, count: int) -> Call | None:
@@ -101,6 +107,18 @@ def _as_double(value: Any) -> Tensor:
 
 def _is_sized(node: torch.fx.Node) -> bool:
     return isinstance(node.meta.get("example_value"), Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _is_opaque(function: Any) -> bool:
+    """A custom operator, or a function that was allowed in the graph, may read state that no guard or cache knows."""
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(function).partition(".")[0] not in ("aten", "prims")
+    return (getattr(function, "__module__", None) or "torch").partition(".")[0] not in _PURE_PACKAGES
+
+
+def _line_of(node: torch.fx.Node) -> str:
+    frames = [(file, int(line), name) for file, line, name in _FRAME.findall(node.stack_trace or "")]
+    return users_line(frames[::-1])
 
 
 def _kept_guards(guards: Sequence[Any]) -> list[bool]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from exptrain.tasks.base import Loss
 from exptrain.training.speedups.compiled.program import Program
 from exptrain.training.step import Gradients
-from exptrain.training.torch_internals import has_gradient_hooks
+from exptrain.training.torch_internals import global_hooks, has_gradient_hooks
 
 
 @dataclass
@@ -55,9 +55,7 @@ class CompiledGradients(Gradients):
         with self.autocast():
             call = self.programs.match(self.task, self.model, content, count)
         program = call and self.programs.by_graph.get((self.phase, call.graph, whole))
-        if not program or (
-            self._hooks_so_far != RemovableHandle.next_id and has_gradient_hooks(self.model.parameters())
-        ):
+        if not program or (self._hooks_so_far != RemovableHandle.next_id and unguarded_hook(self.model)):
             return None
         self._hooks_so_far = RemovableHandle.next_id
         return program, call
@@ -65,7 +63,14 @@ class CompiledGradients(Gradients):
     def _run(self, program: Program, call: Any, count: int, whole: int) -> tuple[Loss, float] | None:
         trained = [call.inputs[index] for index in program.differentiated]
         gradients = [torch.empty_like(tensor) for tensor in trained]
+        before = {index: call.inputs[index].clone() for index in program.written}
+        generator = torch.get_rng_state() if program.draws else None
         if not (outcome := attempt(program, call.inputs + gradients)):
+            # Eager code takes the step again, and the user's may catch the error and go on.
+            for index, old in before.items():
+                call.inputs[index].data.copy_(old)
+            if generator is not None:
+                torch.set_rng_state(generator)
             return None
         loss, weight, *further = outcome
         for tensor, gradient in zip(trained, gradients, strict=True) if weight else ():
@@ -74,6 +79,13 @@ class CompiledGradients(Gradients):
         return Loss(
             value, weight, dict(zip(call.further, further, strict=True))
         ), whole if count == whole and weight else weight
+
+
+def unguarded_hook(model: nn.Module) -> str | None:
+    """Describes a hook that Dynamo's guards overlook, if there is one."""
+    if global_hooks():
+        return "a hook is registered for all modules"
+    return "a parameter has a hook on its gradient" if has_gradient_hooks(model.parameters()) else None
 
 
 def attempt(program: Program, tensors: list[Tensor]) -> list[float] | None:

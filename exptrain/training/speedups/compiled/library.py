@@ -33,17 +33,16 @@ _INDUCTOR = {
     "aot_inductor.precompile_headers": False,  # They take longer to make than they save on a few programs.
     "aot_inductor.custom_ops_to_c_shims": products.DECLARATIONS,
 }
-_SOURCES = "backward.py", "batch_norm.py", "library.py", "products.py", "products.cpp"
+_SOURCES = "backward.py", "batch_norm.py", "library.py", "products.py", "products.cpp", "ranges.py"
 _FLAGS = "-O3", "-march=native", "-ffp-contract=fast", "-std=c++17", "-shared", "-fPIC"
 
 
 def folder_of(call: Call, recipe: Recipe) -> Path:
     """Named by all that the program depends on. The tensors' values are not part of that."""
-    graphs = [part for part in call.graph.modules() if isinstance(part, torch.fx.GraphModule)]
     forms = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in call.inputs]
     memories = [tensor.untyped_storage().data_ptr() for tensor in call.inputs]
     constants = [tensor.tolist() for tensor in call.graph.state_dict().values()]
-    key = [graph.code for graph in graphs], forms, list(map(memories.index, memories)), constants, recipe
+    key = [graph.code for graph in call.graphs()], forms, list(map(memories.index, memories)), constants, recipe
     return _shelf() / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
@@ -72,7 +71,7 @@ def _compile(joint: Joint, threads: int, folder: Path) -> None:
         torch._inductor.aot_compile(joint.graph, tuple(joint.inputs), options=options)
     for file in folder.rglob("*.wrapper.json"):  # It lists the calls back into Python.
         file.rename(folder / "step.json")
-    traits = {"differentiated": joint.differentiated, "writes": joint.writes, "draws": joint.draws}
+    traits = {"differentiated": joint.differentiated, "written": joint.written, "draws": joint.draws}
     (folder / "traits.json").write_text(json.dumps(traits))
 
 

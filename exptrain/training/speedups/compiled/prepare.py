@@ -22,10 +22,9 @@ from exptrain.training.meter import Meter
 from exptrain.training.speedups.compiled import library
 from exptrain.training.speedups.compiled.backward import Recipe, with_backward
 from exptrain.training.speedups.compiled.capture import Call, Captures
-from exptrain.training.speedups.compiled.gradients import CompiledGradients, Programs
+from exptrain.training.speedups.compiled.gradients import CompiledGradients, Programs, unguarded_hook
 from exptrain.training.speedups.compiled.program import Obstacle
 from exptrain.training.step import Gradients
-from exptrain.training.torch_internals import has_gradient_hooks
 
 # The share of their norm by which results may differ. A ReLU that rounding tips over moves more than rounding does.
 _ROUNDING = {"fp64": 1e-9, "fp32": 2e-3, "bf16": 0.15}
@@ -73,8 +72,8 @@ def _refuse_unfit(job: Job) -> None:
         raise Obstacle("task.step takes the run's position, which changes")
     if job.traits.sparse_gradients:
         raise Obstacle("the model has sparse gradients")
-    if has_gradient_hooks(job.model.parameters()):
-        raise Obstacle("a parameter has a hook on its gradient")
+    if hook := unguarded_hook(job.model):
+        raise Obstacle(hook)
     if job.settings.task.whole_batch and not job.settings.task.has_own_step:
         raise Obstacle("task.whole_batch gathers the predictions in the middle of it")
 

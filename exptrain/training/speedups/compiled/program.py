@@ -15,7 +15,7 @@ class Program(NamedTuple):
     """Takes the captured graph's inputs, then a tensor to write each gradient to. Returns what the graph does."""
     differentiated: list[int]
     """Which of the inputs get a gradient."""
-    writes: bool
-    """Whether it changes any of the inputs, such as BatchNorm's statistics."""
+    written: list[int]
+    """Which of the inputs it changes, such as BatchNorm's statistics."""
     draws: bool
     """Whether it uses torch's random generator."""

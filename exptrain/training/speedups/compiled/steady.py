@@ -53,7 +53,7 @@ def applies(worker: Worker, optimization: Optimization) -> bool:
     job, gradients, trainer = worker.job, worker.gradients, worker.job.settings.trainer
     return (
         isinstance(gradients, CompiledGradients)
-        and not any(program.writes for program in gradients.programs.by_graph.values())
+        and not any(program.written for program in gradients.programs.by_graph.values())
         and job.readers["train"].makes_whole_batches
         and isinstance(optimization.call_step, DirectStep)
         and optimization.schedule.is_stock
