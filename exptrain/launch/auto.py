@@ -107,11 +107,10 @@ def _when_compiled(job: Job, stop: StopFlag, eager: _Contest, cores: int) -> _Co
         timing = contest.timings[widest]
         contest.timings[widest] = timing._replace(samples_per_s=_BESIDE_THE_LOGS * timing.samples_per_s)
     layout = widest
-    while (
-        layout.workers > 1
-        and contest.time([fewer := dataclasses.replace(layout, workers=layout.workers // 2)]) == fewer
-    ):
-        layout = fewer
+    while layout.workers > 1:
+        layout = dataclasses.replace(layout, workers=layout.workers // 2)
+        if contest.time([layout]) != layout:
+            break
     return contest
 
 

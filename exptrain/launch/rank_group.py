@@ -30,6 +30,11 @@ Work = Callable[[Worker, Channel], None]
 Listener = Callable[[Any], None]
 
 _LOOK_SECONDS = 0.25
+# A program cannot raise an error from within OpenMP's threads.
+_ABORTED = (
+    ", as a compiled step on several threads is when an index or a label is out of range. "
+    "With trainer.compile=false the error names the line"
+)
 
 
 class RankGroup:
@@ -66,7 +71,10 @@ class RankGroup:
         """Before any memory is shared, since the trial that compares it with eager code may write to the model."""
         if not shutil.which(compiler()):
             return None, ["The step is not compiled: that needs a C++ compiler, as g++ or in CXX."]
-        from exptrain.training.speedups.compiled.prepare import compile_step  # Dynamo takes seconds to import.
+        try:
+            from exptrain.training.speedups.compiled.prepare import compile_step  # Dynamo takes seconds to import.
+        except OSError as error:  # It makes its cache as it is imported.
+            return None, [f"The step is not compiled: {error}. Set TORCHINDUCTOR_CACHE_DIR to a folder for programs."]
 
         job, strategy, ranks = self._job, self.strategy, self.world.size
         sizes = job.compiling.batch_sizes
@@ -107,6 +115,8 @@ class RankGroup:
                 event = child.receive()
                 if isinstance(event, Failure):
                     failure = _first_cause(event, [other for other in working if other is not child], listener)
+                    if self.programs and failure.cause.endswith("SIGABRT"):
+                        failure = dataclasses.replace(failure, cause=failure.cause + _ABORTED)
                     if not self._hosts.leads:  # The log goes with this host's scratch folder.
                         printed = self._log(ranks.index(child)).read_bytes()[-2000:].decode(errors="replace")
                         failure = dataclasses.replace(failure, details=printed + failure.details)

@@ -6,6 +6,7 @@ import json
 import math
 import resource
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Supervisor:
         stop: StopFlag,
         hosts: Hosts | None = None,
         job: Job | None = None,
+        say: Callable[[str], None] = lambda text: None,
     ) -> None:
         """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
         self._config, self._folder, self._stop, self._hosts = config, folder, stop, hosts or Hosts()
@@ -79,7 +81,10 @@ class Supervisor:
                 cache.fill_cache(self._job.readers[name], part.rows, shared_zeros)
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
         """What was left to exptrain to choose. A run that resumes keeps it."""
-        self._job = self._with_layout(self._with_compiling(self._with_precision(self._job)))
+        self._job = self._with_compiling(self._with_precision(self._job))
+        if self._job.compiling.batch_sizes:
+            say("Compiling the step, which takes 20 s or more unless an earlier run has done it.")
+        self._job = self._with_layout(self._job)
         # Where the number of learners followed the workers, it stays what it was.
         fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
         self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)

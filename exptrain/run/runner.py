@@ -133,8 +133,9 @@ class Runner:
         from exptrain.launch.supervisor import Supervisor
 
         debugger.install(self._prompt.debuggers_end, self._where_no_prompt_is_possible())
+        parts = self._config, self._given, self._folder, self._signals.stop, self._hosts
         try:
-            Supervisor(self._config, self._given, self._folder, self._signals.stop, self._hosts).run(channel)
+            Supervisor(*parts, say=lambda text: channel.send(Note(text))).run(channel)
         except FailedPastBreakpoint as failed:
             channel.send(Note("A trial before training failed after a breakpoint. It is repeated, and stops there."))
             failed.repeat_with_prompt()

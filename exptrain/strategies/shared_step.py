@@ -67,6 +67,7 @@ class SharedStep(RankStep):
             self.phases[0].gradients = dataclasses.replace(worker.gradients, world=world, before_gathering=wait)
         self._own_traps: list[WriteTrap] = []
         self._hooks_so_far, self._global_hooks = -1, global_hooks()
+        self._has_users_scheduler = not all(one.schedule.is_stock for one in optimizations.values())
         self._frozen = list(worker.job.frozen().values())
         if not sliced:
             self._keep_whole_model()
@@ -75,6 +76,8 @@ class SharedStep(RankStep):
         if self.is_alone:
             return self._whole_batch_on_rank_0(phase, list(batches), whole, step)
         meter, norms, world = self.worker.meter, self._norms, self._world
+        if self._has_users_scheduler and self._watch.has_changed():
+            self._watch.accept()  # Each rank has run it alike, and a repeated pass must not undo what it did.
         self._watch.mark()
         before, busy = copy.copy(meter), self.worker.job.batching.parts(whole, world.size)
         with norms.synchronised(is_idle=world.rank >= busy) if norms else contextlib.nullcontext():

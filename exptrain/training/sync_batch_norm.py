@@ -90,8 +90,12 @@ class SyncBatchNorm:
             yield
         SyncBatchNorm.active = None
         if not all(torch.equal(self._layers[number].running_mean, old) for number, old in self._unreached.items()):
-            self.exchange(_CANNOT)
+            self.give_up()
         self.wait_for_others()
+
+    def give_up(self) -> None:
+        """All ranks will find that this pass `has_failed`."""
+        self.exchange(_CANNOT)
 
     def wait_for_others(self) -> None:
         """A rank that has no sample adds nothing to the others' sums until they are done."""
@@ -176,7 +180,7 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (input, weight, mean, variance), (count, sync, tag) = ctx.saved_tensors, ctx.where
         if torch.is_grad_enabled():  # A gradient of this gradient is wanted, as by a gradient penalty.
-            sync.exchange(_CANNOT)
+            sync.give_up()
         with torch.no_grad():
             inverse = (variance + ctx.eps).rsqrt()
             scale = torch.ones_like(mean) if weight is None else weight

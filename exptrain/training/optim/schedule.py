@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from exptrain.config.settings import Scheduler, Trainer
 from exptrain.errors import ConfigError
@@ -89,8 +89,8 @@ class Schedule:
 
     @property
     def is_stock(self) -> bool:
-        """Whether the scheduler, if any, is torch's or ours, and so changes nothing but the optimizer's values."""
-        return self._scheduler is None or type(self._scheduler).__module__.startswith(("torch.", "exptrain."))
+        """Whether the scheduler, if any, runs none of the user's code, and so changes only the optimizer's values."""
+        return self._scheduler is None or _is_stock(self._scheduler)
 
     def rates(self) -> dict[str, float]:
         """As they are logged."""
@@ -156,3 +156,13 @@ class Schedule:
     def _set_rates(self, rates: list[Any]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
+
+
+def _is_stock(part: Any) -> bool:
+    """Of a scheduler, or of what one holds, such as other schedulers or LambdaLR's functions."""
+    if isinstance(part, list | tuple):
+        return all(map(_is_stock, part))
+    is_known = (getattr(part, "__module__", None) or "").startswith(("torch.", "exptrain."))
+    if isinstance(part, LRScheduler):
+        return is_known and all(map(_is_stock, vars(part).values()))
+    return is_known or not callable(part)

@@ -118,6 +118,21 @@ def test_what_a_hook_changes_counts_from_the_next_step(how, monkeypatch):
     assert_close(run.weights(), model)
 
 
+def cooling(step):
+    TEMPERATURE["now"] = 1.0 if step < 3 else 2.0
+    return 1.0
+
+
+def test_what_a_schedulers_function_changes_counts_from_the_next_step(monkeypatch):
+    monkeypatch.setitem(TEMPERATURE, "now", 1.0)
+    schedule = "scheduler._target_=torch.optim.lr_scheduler.LambdaLR", f"scheduler.lr_lambda={__name__}.cooling"
+    run = train(*words(), *schedule, "scheduler.interval=step", "trainer.log_every_steps=50")
+    assert "Step 4 was eager" in notes_of(run)
+    assert_close(
+        run.weights(), plain.fit(plain.fresh(Scaled), mine.Points(SAMPLES), batches=BATCHES, after_step=cooling)
+    )
+
+
 @torch.library.custom_op("mine::warmed", mutates_args=())
 def warmed(x: torch.Tensor) -> torch.Tensor:
     return x / TEMPERATURE["now"]
@@ -205,6 +220,13 @@ def test_batch_norm_spans_unequal_shares():
     run = train(*words("Normalised", workers=3))
     assert run.summary["compiled"] == "step" and "eager" not in notes_of(run) and "alone" not in notes_of(run)
     assert_close(run.weights(), plain.fit(plain.fresh(Normalised), mine.Points(SAMPLES), batches=BATCHES))
+
+    rows = list(range(16, 22))  # All of one share, whose samples still count in the batch's statistics.
+    run = train(*words("Normalised", workers=3), "data.train.label=-100", f"data.train.at={rows}")
+    data = points(label=-100, at=rows)
+    data.x, data.y = data.tensors
+    assert run.summary["compiled"] == "step"
+    assert_close(run.weights(), plain.fit(plain.fresh(Normalised), data, batches=BATCHES))
 
 
 class Dropping(Scaled):

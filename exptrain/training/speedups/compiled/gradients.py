@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from exptrain.tasks.base import Loss
 from exptrain.training.speedups.compiled.program import Program
 from exptrain.training.step import Gradients
+from exptrain.training.sync_batch_norm import SyncBatchNorm
 from exptrain.training.torch_internals import global_hooks, has_gradient_hooks
 
 
@@ -34,7 +35,7 @@ class CompiledGradients(Gradients):
 
     def __post_init__(self) -> None:
         self._sizes = {whole for phase, _, whole in self.programs.by_graph if phase == self.phase}
-        self._hooks_so_far = -1
+        self._hooks_so_far, self._has_told = -1, False
 
     def compute(self, content: Any, count: int, whole: int) -> tuple[Loss, float]:
         if whole not in self._sizes:
@@ -43,10 +44,11 @@ class CompiledGradients(Gradients):
             return result
         result = super().compute(content, count, whole)  # After a program that failed, this says what is wrong.
         self.missed += 1
-        if self.missed == 1 and math.isfinite(result[0].value.item()):
+        if not self._has_told and math.isfinite(result[0].value.item()):
+            self._has_told = True
             self.note(
-                f"Step {self.task.position.step + 1} was eager, as later ones will be for as long as the batch's "
-                "shapes, or the model's attributes, hooks or trainable weights, are not those that were compiled."
+                f"Step {self.task.position.step + 1} was eager, as is any step whose shapes, attributes, globals, "
+                "hooks or trainable weights are not those that were compiled, or that has a value out of range."
             )
         return result
 
@@ -73,12 +75,14 @@ class CompiledGradients(Gradients):
                 torch.set_rng_state(generator)
             return None
         loss, weight, *further = outcome
-        for tensor, gradient in zip(trained, gradients, strict=True) if weight else ():
-            tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
+        if weight:
+            for tensor, gradient in zip(trained, gradients, strict=True):
+                tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
+        elif SyncBatchNorm.active:  # Going backward from a loss of 0 / 0, this rank has sent NaN to the others.
+            SyncBatchNorm.active.give_up()
         value = torch.tensor(loss, dtype=torch.float64, requires_grad=True)
-        return Loss(
-            value, weight, dict(zip(call.further, further, strict=True))
-        ), whole if count == whole and weight else weight
+        logged = dict(zip(call.further, further, strict=True))
+        return Loss(value, weight, logged), whole if count == whole and weight else weight
 
 
 def unguarded_hook(model: nn.Module) -> str | None:

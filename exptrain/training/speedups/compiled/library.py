@@ -42,7 +42,8 @@ def folder_of(call: Call, recipe: Recipe) -> Path:
     forms = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in call.inputs]
     memories = [tensor.untyped_storage().data_ptr() for tensor in call.inputs]
     constants = [tensor.tolist() for tensor in call.graph.state_dict().values()]
-    key = [graph.code for graph in call.graphs()], forms, list(map(memories.index, memories)), constants, recipe
+    code = [graph.code for graph in call.graphs()]
+    key = code, forms, list(map(memories.index, memories)), constants, recipe, torch.get_default_dtype()
     return _shelf() / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 

@@ -4,6 +4,7 @@ Between two things that the loop must do, such as logging, none of the user's co
 nothing cannot change the model. So the guards, the watch on the model and the ranks' vote are needed only once.
 """
 
+import operator
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -121,18 +122,13 @@ class SteadySteps:
     def _bound(self, batch: Any, count: int) -> "_Bound | None":
         whole, into, call_step = self._worker.job.batching.size, self._update.gradients, self._optimization.call_step
         is_flat = type(batch) in (tuple, list) and all(type(part) is Tensor and len(part) == count for part in batch)
-        if (
-            not is_flat
-            or not getattr(call_step, "applies", False)
-            or not (found := self._gradients.find(batch, count, whole))
-        ):
+        found = is_flat and getattr(call_step, "applies", False) and self._gradients.find(batch, count, whole)
+        if not found:
             return None
         program, call = found
         if call.graph not in self._is_plain:  # Dynamo makes a new tensor for each call from a number of numpy's.
             again = self._gradients.find(batch, count, whole)
-            self._is_plain[call.graph] = again is not None and list(map(id, again[1].inputs)) == list(
-                map(id, call.inputs)
-            )
+            self._is_plain[call.graph] = again is not None and all(map(operator.is_, again[1].inputs, call.inputs))
         trained = [call.inputs[place] for place in program.differentiated]
         if not self._is_plain[call.graph] or set(trained) != into.keys():
             return None
