@@ -64,13 +64,16 @@ def with_backward(call: Call, recipe: Recipe, autocast: Callable[[], Any]) -> Jo
         trace = make_fx(step, products.REPLACEMENTS if is_small else {}, tracing_mode="fake")
         graph = trace(*call.inputs, *into.values())
     inputs = graph.graph.find_nodes(op="placeholder")
+    written = _written(graph, inputs[:size])
     for index, node in zip(recipe.trained, inputs[size:], strict=True):
-        if index not in used:
+        if index in used:
+            products.write_in_place(graph.graph, node)
+        else:
             graph.graph.erase_node(node)
     graph.recompile()
     draws = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes)
     examples = [tensor.detach() for tensor in call.inputs] + [into[index] for index in used]
-    return Joint(graph, examples, used, _written(graph, inputs[:size]), draws)
+    return Joint(graph, examples, used, written, draws)
 
 
 def _synchronised(tensors: tuple[Tensor, ...], marks: dict[int, int]) -> contextlib.AbstractContextManager[None]:

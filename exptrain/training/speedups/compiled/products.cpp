@@ -43,6 +43,7 @@ void panel(Matrix<T> a, Matrix<T> b, Matrix<T> c, bool adds) {
   for (int64_t top = 0; top < a.rows; top += kRows) {
     const T* rows[kRows];
     for (int r = 0; r < kRows; ++r) rows[r] = a.at(std::min(top + r, a.rows - 1), 0);
+    for (int r = 0; r < kRows; ++r) __builtin_prefetch(c.at(top + r, 0), 1);  // Another core may have read it last.
     Vector sums[kRows][Vectors] = {};
     for (int64_t k = 0; k < b.rows; ++k) {
       const Vector* row_of_b = reinterpret_cast<const Vector*>(b.data + k * kWidth);
@@ -93,19 +94,25 @@ struct Stack {
 
 }  // namespace
 
-// As torch.bmm, in fp32 or fp64. Each row of `right` must be contiguous.
-extern "C" AOTITorchError aoti_torch_cpu_small_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
-  const Stack a(left), b(right);
-  const int64_t sizes[] = {a.sizes[0], a.sizes[1], b.sizes[2]}, strides[] = {sizes[1] * sizes[2], sizes[2], 1};
+// As torch.bmm, in fp32 or fp64. Each row of `right` and of `result` must be contiguous.
+extern "C" AOTITorchError aoti_torch_cpu_small_product_into(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle result, void*) {
+  const Stack a(left), b(right), c(result);
   int32_t dtype;
   aoti_torch_get_dtype(left, &dtype);
-  if (b.sizes[2] > 1 && b.strides[2] != 1) return AOTI_TORCH_FAILURE;
-  if (auto error = aoti_torch_empty_strided(3, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, result)) return error;
-  const Stack c(*result);
-  for (int64_t i = 0; i < sizes[0]; ++i)
+  if (b.sizes[2] > 1 && (b.strides[2] != 1 || c.strides[2] != 1)) return AOTI_TORCH_FAILURE;
+  for (int64_t i = 0; i < a.sizes[0]; ++i)
     if (dtype == aoti_torch_dtype_float32())
       multiply(a.matrix<float>(i), b.matrix<float>(i), c.matrix<float>(i));
     else
       multiply(a.matrix<double>(i), b.matrix<double>(i), c.matrix<double>(i));
   return AOTI_TORCH_SUCCESS;
+}
+
+extern "C" AOTITorchError aoti_torch_cpu_small_product(AtenTensorHandle left, AtenTensorHandle right, AtenTensorHandle* result) {
+  const Stack a(left), b(right);
+  const int64_t sizes[] = {a.sizes[0], a.sizes[1], b.sizes[2]}, strides[] = {sizes[1] * sizes[2], sizes[2], 1};
+  int32_t dtype;
+  aoti_torch_get_dtype(left, &dtype);
+  if (auto error = aoti_torch_empty_strided(3, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, result)) return error;
+  return aoti_torch_cpu_small_product_into(left, right, *result, nullptr);
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 _MOST_ELEMENTS = 1 << 18
@@ -13,14 +14,38 @@ _MOST_ELEMENTS = 1 << 18
 _operators = torch.library.Library("exptrain", "FRAGMENT")
 _operators.define("small_product(Tensor left, Tensor right) -> Tensor", tags=[torch.Tag.needs_exact_strides])
 _operators.impl("small_product", torch.bmm, "CompositeExplicitAutograd")
-_product = torch.ops.exptrain.small_product.default
+_operators.define(
+    "small_product_into(Tensor left, Tensor right, Tensor(a!) result) -> ()", tags=[torch.Tag.needs_exact_strides]
+)
+_operators.impl("small_product_into", lambda *_: None, "Meta")
+_product, _product_into = torch.ops.exptrain.small_product.default, torch.ops.exptrain.small_product_into.default
 
 DECLARATIONS = {
     _product: [
         "AOTITorchError aoti_torch_cpu_small_product(AtenTensorHandle left, AtenTensorHandle right, "
         "AtenTensorHandle* ret)"
-    ]
+    ],
+    _product_into: [
+        "AOTITorchError aoti_torch_cpu_small_product_into(AtenTensorHandle left, AtenTensorHandle right, "
+        "AtenTensorHandle result, void* nothing)"
+    ],
 }
+
+
+def write_in_place(graph: Graph, gradient: Node) -> None:
+    """If the input `gradient` is a mere copy of a product, the product is computed straight into it."""
+    (copy,) = gradient.users
+    views: list[Any] = [copy.args[1]]
+    while getattr(views[-1].target, "is_view", False):
+        views.append(views[-1].args[0])
+    into, value, product = gradient.meta["val"], views[0].meta["val"], views[-1].meta["val"]
+    is_whole = into.is_contiguous() and value.is_contiguous() and into.numel() == product.numel() == value.numel()
+    if views[-1].target is _product and is_whole and all(len(node.users) == 1 for node in views):
+        with graph.inserting_before(views[-1]):
+            result = graph.call_function(_aten.view.default, (gradient, list(product.shape)))
+            graph.call_function(_product_into, (*views[-1].args, result))
+        for node in (copy, *views):
+            graph.erase_node(node)
 
 
 def _bmm(left: Tensor, right: Tensor) -> Any:

@@ -22,6 +22,7 @@ from exptrain.training.worker import Worker
 
 _MOST_SECONDS = 0.1  # Then the loop looks at signals and clocks again.
 _BYTES_AT_A_TIME = 1 << 18  # More batches would push the weights out of the core's cache.
+_LEAST_AT_A_TIME = 8  # Large batches do that anyway, and each read costs Python's time.
 
 
 class Update(Protocol):
@@ -112,7 +113,7 @@ class SteadySteps:
     def _batches(self, compute: "_Bound", shares: Tensor, epoch: int) -> Iterator[Any]:
         """Read several at a time. None ends the steps early: the time is up, or the shapes have changed."""
         deadline = time.perf_counter() + _MOST_SECONDS
-        for rows in shares.split(max(_BYTES_AT_A_TIME // compute.batch_bytes, 1)):
+        for rows in shares.split(max(_BYTES_AT_A_TIME // compute.batch_bytes, _LEAST_AT_A_TIME)):
             began = time.perf_counter()
             parts = [part.unflatten(0, rows.shape).unbind() for part in self._reader.read(rows.flatten(), epoch)]
             batches = list(zip(*parts, strict=True))
