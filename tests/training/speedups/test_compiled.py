@@ -204,6 +204,7 @@ class TwoFaced(Scaled):
         return output if torch.compiler.is_compiling() else output * 1.01
 
 
+@pytest.mark.thorough
 def test_a_program_that_differs_from_eager_code_is_not_used():
     run = train(*words("TwoFaced"))
     assert run.summary["compiled"] is False and "compiled and eager code gave different losses" in notes_of(run)
@@ -216,6 +217,7 @@ class Normalised(Scaled):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_batch_norm_spans_unequal_shares():
     run = train(*words("Normalised", workers=3))
     assert run.summary["compiled"] == "step" and "eager" not in notes_of(run) and "alone" not in notes_of(run)
@@ -240,6 +242,7 @@ def with_accuracy(model, batch):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_dropout_an_own_step_and_a_short_last_batch_are_as_in_eager_code():
     run = *words("Dropping", workers=1), "data.train.count=101", f"task.step._target_={__name__}.with_accuracy"
     ours, eager = train(*run, "trainer.shuffle=true"), train(*run, "trainer.shuffle=true", "trainer.compile=false")
@@ -271,6 +274,7 @@ def with_outliers():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_a_value_out_of_range_leaves_the_step_to_eager_code_with_buffers_and_generator_untouched():
     run = *words("Forgiving", workers=1), f"data.train._target_={__name__}.with_outliers"
     ours, eager = train(*run), train(*run, "trainer.compile=false")
