@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from benchmarks.workloads import WORKLOADS
 
 BATCH_SIZE, WORKERS = 128, 2
-SHARE = BATCH_SIZE // WORKERS
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _MOST_SAMPLES = 60_000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -37,21 +36,27 @@ class Work:
     samples: int
     """How many are timed, after the warm-up."""
     loading: str
+    batch_size: int = BATCH_SIZE
+    workers: int = WORKERS
+
+    @property
+    def share(self) -> int:
+        return self.batch_size // self.workers
 
     @property
     def warm_up_steps(self) -> int:
-        return min(max(self.samples // BATCH_SIZE // 8, 2), 20)
+        return min(max(self.samples // self.batch_size // 8, 2), 20)
 
     @property
     def steps(self) -> int:
-        return self.warm_up_steps + self.samples // BATCH_SIZE
+        return self.warm_up_steps + self.samples // self.batch_size
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return WORKLOADS[self.name].model()
 
     def data(self) -> Dataset:
-        return getattr(WORKLOADS[self.name], self.loading)(min(self.steps * BATCH_SIZE, _MOST_SAMPLES))
+        return getattr(WORKLOADS[self.name], self.loading)(min(self.steps * self.batch_size, _MOST_SAMPLES))
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return WORKLOADS[self.name].loss(model(batch[0]), batch[1])
@@ -96,7 +101,7 @@ def fit(
 
 
 def one_process(work: Work) -> float:
-    return fit(work, work.model(), DataLoader(work.data(), BATCH_SIZE, shuffle=True).__iter__)
+    return fit(work, work.model(), DataLoader(work.data(), work.batch_size, shuffle=True).__iter__)
 
 
 def tuned(work: Work) -> float:
@@ -112,7 +117,7 @@ def expert(work: Work, memory_format: torch.memory_format = torch.contiguous_for
     tensors, model = work.data().tensors, work.model().to(memory_format=memory_format)
 
     def epoch() -> Iterator[list[Tensor]]:
-        for rows in torch.randperm(len(tensors[0])).split(BATCH_SIZE):
+        for rows in torch.randperm(len(tensors[0])).split(work.batch_size):
             yield [tensor.index_select(0, rows) for tensor in tensors]
 
     return fit(work, model, epoch, optimizer=optimizer_for(model, fused=True))
@@ -143,7 +148,7 @@ def lightning(work: Work) -> float:
     import lightning.pytorch as pl
 
     torch.set_num_threads(1)  # As Lightning's `ddp` does for each of two ranks on two cores.
-    rates = torch.zeros(WORKERS).share_memory_()
+    rates = torch.zeros(work.workers).share_memory_()
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
@@ -164,30 +169,30 @@ def lightning(work: Work) -> float:
     logger = pl.loggers.MLFlowLogger(tracking_uri=f"sqlite:///{Path.cwd()}/lightning.db", artifact_location="artifacts")
     quiet = dict.fromkeys(("enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
     trainer = pl.Trainer(
-        accelerator="cpu", devices=WORKERS, strategy="ddp_fork", max_steps=work.steps, logger=logger, **quiet
+        accelerator="cpu", devices=work.workers, strategy="ddp_fork", max_steps=work.steps, logger=logger, **quiet
     )
-    trainer.fit(Module(), DataLoader(work.data(), SHARE, shuffle=True))
+    trainer.fit(Module(), DataLoader(work.data(), work.share, shuffle=True))
     return float(rates.sum())
 
 
 def _shard(work: Work, rank: int) -> Callable[[], Iterator[Any]]:
     data = work.data()
-    return DataLoader(data, SHARE, sampler=DistributedSampler(data, WORKERS, rank)).__iter__
+    return DataLoader(data, work.share, sampler=DistributedSampler(data, work.workers, rank)).__iter__
 
 
 def _ddp_rank(rank: int, work: Work, meeting: str, ready: Any) -> float:
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=WORKERS)
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=work.workers)
     return fit(work, nn.parallel.DistributedDataParallel(work.model()), _shard(work, rank), ready)
 
 
 def _accelerate_rank(rank: int, work: Work, meeting: str, ready: Any) -> float:
     from accelerate import Accelerator
 
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(WORKERS), LOCAL_WORLD_SIZE=str(WORKERS))
-    os.environ.update(OMP_NUM_THREADS="1")
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=WORKERS)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    os.environ.update(WORLD_SIZE=str(work.workers), LOCAL_WORLD_SIZE=str(work.workers))
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=work.workers)
     accelerator, model = Accelerator(cpu=True), work.model()
-    loader = DataLoader(work.data(), SHARE, shuffle=True)
+    loader = DataLoader(work.data(), work.share, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer_for(model), loader)
     if not isinstance(model, nn.parallel.DistributedDataParallel):
         raise RuntimeError("Accelerate's ranks would train apart.")
@@ -199,13 +204,18 @@ def _hogwild_rank(rank: int, work: Work, model: nn.Module, ready: Any) -> float:
 
 
 def _independent_rank(rank: int, work: Work, _: None, ready: Any) -> float:
-    inputs, labels = (tensor[rank::WORKERS].clone().split(SHARE) for tensor in work.data().tensors)
+    inputs, labels = (tensor[rank :: work.workers].clone().split(work.share) for tensor in work.data().tensors)
     return fit(work, work.model(), lambda: zip(inputs, labels, strict=True), ready)
 
 
 def _on_all_workers(rank_main: Callable[..., float], work: Work, shared: Any) -> float:
-    rates, ready = torch.zeros(WORKERS).share_memory_(), torch.multiprocessing.get_context("fork").Barrier(WORKERS)
-    torch.multiprocessing.start_processes(_enter, (rates, rank_main, work, shared, ready), WORKERS, start_method="fork")
+    rates, ready = (
+        torch.zeros(work.workers).share_memory_(),
+        torch.multiprocessing.get_context("fork").Barrier(work.workers),
+    )
+    torch.multiprocessing.start_processes(
+        _enter, (rates, rank_main, work, shared, ready), work.workers, start_method="fork"
+    )
     return float(rates.sum())
 
 
