@@ -75,6 +75,7 @@ loader:
   collate: true
   collate_fn: null
   sampler: null
+  autobatch: false
 
 tracking:
   enabled: true

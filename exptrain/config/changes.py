@@ -20,7 +20,7 @@ _MAY_CHANGE_ON_RESUME = (
     *("strategy.workers", "strategy.threads", "strategy.transport", "strategy.keep_clients"),
     *("loader.workers", "loader.depth", "data.cache", "tracking.uri", "tracking.enabled", "tracking.wait"),
     *("trainer.compile", "trainer.device", "trainer.accumulate", "trainer.checkpoint_every_", "trainer.log_every_"),
-    *("trainer.speedups", "trainer.max_time", "data.prepare"),
+    *("trainer.speedups", "loader.autobatch", "trainer.max_time", "data.prepare"),
     *("trainer.patience", "trainer.timeout", "trainer.max_restarts", "trainer.memory_gb", "trainer.check_data"),
 )
 

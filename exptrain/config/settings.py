@@ -117,6 +117,7 @@ class Loader(Section):
     collate: bool
     collate_fn: Function | None = None
     sampler: Function | None = None
+    autobatch: bool = False
 
 
 class Split(Section):
@@ -250,6 +251,10 @@ def _check_combinations(settings: Settings) -> None:
         raise ConfigError(
             "trainer.validate_every_steps takes the place of trainer.validate_every_epochs. Set only one."
         )
+    if settings.loader.autobatch and settings.loader.collate:
+        raise ConfigError("loader.autobatch is for a model that takes one sample at a time. Add loader.collate=false.")
+    if settings.loader.autobatch and settings.trainer.compile not in (False, "auto"):
+        raise ConfigError("loader.autobatch cannot see into a compiled model. Leave out trainer.compile.")
     if settings.task.whole_batch and not settings.loader.collate:
         raise ConfigError("task.whole_batch does not apply where samples come one at a time: loader.collate=false.")
     if settings.task.whole_batch and settings.task.has_own_step and settings.trainer.accumulate > 1:

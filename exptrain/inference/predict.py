@@ -6,7 +6,7 @@ from typing import Any
 
 from exptrain.config import targets
 from exptrain.errors import ConfigError
-from exptrain.inference.forward import prediction_for
+from exptrain.inference.forward import predictions_for
 from exptrain.inference.saved_run import SavedRun
 
 
@@ -25,7 +25,7 @@ def predict(run: SavedRun, source: str, output: Path) -> tuple[int, list[str]]:
     with run.users_modules():
         request = targets.build(spec, "data", **offered)
         with targets.blamed_on(f"Predicting from {source}"):
-            count = request.write(prediction_for(run, inputs) for inputs in request.inputs)
+            count = request.write(predictions_for(run, request.inputs))
     return count, notes + run.notes_on_source(model) + request.notes
 
 

@@ -142,6 +142,8 @@ class Terminal:
         row("time", f"{summary['seconds']:.1f} s, of which training {training:.1f} s ({shares})")
         if spent["load"] > _HIGH_LOADING_SHARE * whole and training > 1:
             self._advise_on_loading(summary.get("loaders", 0))
+        if not self._settings.loader.collate:
+            self._autobatch(summary)
         if summary.get("stopped_by") == "max_time":
             self.note(f"The time is up. Go on with: {how_to_resume}")
 
@@ -175,6 +177,17 @@ class Terminal:
             speed = f"{layout['samples_per_s']:,}" if layout["samples_per_s"] else "failed"
             chosen = "  chosen" * (layout is layouts[0])
             self.screen.row("", f"{counts}{'yes' if layout['channels_last'] else 'no':>13}  {speed:>9}{chosen}")
+
+    def _autobatch(self, summary: Summary) -> None:
+        if not self._settings.loader.autobatch:
+            self.note(
+                "The model took one sample at a time. If it makes many small calls of the same modules, "
+                "loader.autobatch=true joins them, and may train several times as fast."
+            )
+        elif found := summary.get("autobatch"):
+            self.screen.row("joined", f"{found['joined']:,} of {found['calls']:,} calls, into {found['groups']:,}")
+            if found["obstacle"]:
+                self.note(f"In the way of loader.autobatch, {counted(found['obstacle_count'], 'time')}: {found['obstacle']}.")
 
     def _advise_on_loading(self, loaders: int) -> None:
         if self._cache_would_help:

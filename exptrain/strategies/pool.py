@@ -40,16 +40,18 @@ class Claims:
     def position(self, order: Tensor, epoch: int) -> int:
         return int(self._count[0]) - epoch * len(order)
 
-    def rows(self, order: Tensor, epoch: int, start: int, ends_at: Callable[[int], bool]) -> Iterator[Tensor]:
-        """Takes rows of `order` one by one, from `start` on, until the next position is one that it `ends_at`."""
+    def rows(
+        self, order: Tensor, epoch: int, start: int, ends_at: Callable[[int], bool], count: int = 1
+    ) -> Iterator[Tensor]:
+        """Takes `count` rows of `order` at a time, from `start` on, until the next position is one that it `ends_at`."""
         offset = epoch * len(order)
         while True:
             with self._lock:
                 position = max(int(self._count[0]) - offset, start)
                 if ends_at(position):
                     return
-                self._count[0] = offset + position + 1
-            yield order[position : position + 1]
+                self._count[0] = offset + min(position + count, len(order))
+            yield order[position : position + count]
 
 
 class SyncPool(Synchronous):
@@ -62,6 +64,9 @@ class SyncPool(Synchronous):
         self._claims = Claims()
 
     def shares(self, order: Tensor, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
+        if self.job.settings.loader.autobatch:  # A rank needs its samples together, and the same ones in every run.
+            yield from super().shares(order, epoch, done)
+            return
         for index in range(done, self.steps_per_epoch):
             span = range(0) if self.take_step.is_alone else self.job.batching.span(len(order), index)
             yield self.worker.training_batches(epoch, self._claims.rows(order, epoch, span.start, span.stop.__le__))
@@ -93,13 +98,14 @@ class AsyncPool(LockFree):
             is_boundary = position > start and position % self._size == 0
             return position >= len(order) or (is_boundary and self._ready_for.min() == self._round)
 
-        for sample in worker.training_batches(epoch, self._claims.rows(order, epoch, start, ends_at)):
+        count = self._size if self.job.settings.loader.autobatch else 1
+        for samples in worker.training_batches(epoch, self._claims.rows(order, epoch, start, ends_at, count)):
             index = (self._claims.position(order, epoch) - 1) // self._size
             self._step = epoch * self.steps_per_epoch + index
             if not self._gathered:
                 self._applied_at_read = self.steps_applied()
-            self._weight += worker.gradients.backward(sample, whole=self._size, step=self._step)
-            self._gathered += 1
+            self._weight += worker.gradients.backward(samples, whole=self._size, step=self._step)
+            self._gathered += len(samples.rows)
             if self._gathered == self._size:
                 self._apply_gathered()
             if self.wants_to_sync(index + 1 - done):

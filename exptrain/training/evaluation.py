@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from exptrain.tasks.base import Tally, add_tallies
+from exptrain.tasks.base import Observer, Tally, add_tallies
 from exptrain.tasks.own_metrics import Observations
+from exptrain.training.feed import Batch
+from exptrain.training.speedups.autobatch import passes as autobatch
 from exptrain.training.worker import Worker
 
 
@@ -57,13 +59,24 @@ def measure(
             row = int(batch.rows[0])
             observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
             tallies.append({})
-            for content, count in batch.seeded_micro_batches(job.settings.seed, part, row):
+            for tally in _tallies_of(worker, batch, part, observer):
                 if worker.stop.signal:
                     return None
-                with job.autocast():
-                    tallies[-1] = add_tallies(tallies[-1], job.task.measure(job.model, content, count, observer))
+                tallies[-1] = add_tallies(tallies[-1], tally)
                 worker.world.pulse.beat()
     return tallies
+
+
+def _tallies_of(worker: Worker, batch: Batch, part: str, observer: Observer | None) -> Iterator[Tally]:
+    job = worker.job
+    if worker.autobatcher:
+        samples = autobatch.samples_of(batch, job.settings.seed, part, part)
+        yield from autobatch.measure(worker.autobatcher, job.task, job.model, samples, observer)
+        return
+    for content, count in batch.seeded_micro_batches(job.settings.seed, part, int(batch.rows[0])):
+        with job.autocast():
+            tally = job.task.measure(job.model, content, count, observer)
+        yield tally
 
 
 @contextlib.contextmanager

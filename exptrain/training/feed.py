@@ -36,17 +36,22 @@ class Batch(NamedTuple):
         """What the model takes at a time, and its number of samples. Random layers are seeded before each."""
         if self.content is None:
             return
-        named: Iterable[tuple[Any, int, tuple[int | str, ...]]]
+        seeded: Iterable[tuple[Any, int, int]]
         if self.counts:
-            named = ((self.content[number], count, (*stream, number)) for number, count in enumerate(self.counts))
+            parts = enumerate(zip(self.content, self.counts, strict=True))
+            seeded = ((part, count, seeds.derive("layers", seed, *stream, number)) for number, (part, count) in parts)
         elif self.is_collated:
-            named = [(self.content, self.rows.numel(), stream)]
+            seeded = [(self.content, self.rows.numel(), seeds.derive("layers", seed, *stream))]
         else:
-            samples = zip(self.rows.tolist(), self.content, strict=True)
-            named = ((sample, 1, (stream[0], self.epoch, row)) for row, sample in samples)
-        for content, count, name in named:
-            seeds.seed_everything(seeds.derive("layers", seed, *name))
+            seeded = ((sample, 1, own) for _, sample, own in self.seeded_samples(seed, stream[0]))
+        for content, count, own_seed in seeded:
+            seeds.seed_everything(own_seed)
             yield content, count
+
+    def seeded_samples(self, seed: int, purpose: int | str) -> Iterator[tuple[int, Any, int]]:
+        """Of a batch that is not collated: each row, its sample, and the seed of its random layers."""
+        for row, sample in zip(self.rows.tolist(), self.content or (), strict=True):
+            yield row, sample, seeds.derive("layers", seed, purpose, self.epoch, row)
 
 
 class Feed:

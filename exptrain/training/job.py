@@ -37,6 +37,8 @@ from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import ScheduleFactory
 from exptrain.training.prepare.fine_tuning import freeze
 from exptrain.training.sampling import Sampler, build_sampler
+from exptrain.training.speedups.autobatch.batcher import allow_deep_samples
+from exptrain.training.speedups.autobatch.side_effects import SideEffects
 from exptrain.world.base import World
 
 
@@ -73,6 +75,8 @@ class Traits:
     closures: dict[str, Closure] = field(default_factory=dict)
     """The phases whose optimizer needs a closure. Without `task.phases`, the one phase is called ""."""
     coupling: Coupling = Coupling.UNKNOWN
+    side_effects: dict[bool, SideEffects] = field(default_factory=dict)
+    """Under `loader.autobatch`, by the model's `training` flag."""
 
     @property
     def can_share_weights(self) -> bool:
@@ -204,6 +208,8 @@ class Job:
 def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
     """`given` holds the model or the data where they are not to be built. With `fitted`, nothing is fitted again."""
     targets.take_from_python(given)
+    if settings.loader.autobatch:
+        allow_deep_samples()
     dtype = dtype_of(settings)
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)

@@ -10,6 +10,7 @@ from typing import Any
 from exptrain.storage.events import Metrics, Standing, Tick
 from exptrain.training.meter import Meter, summed
 from exptrain.training.progress import Progress, crossed
+from exptrain.training.speedups.autobatch import report
 from exptrain.training.worker import Worker
 
 _TICK_SECONDS = 0.5
@@ -86,10 +87,12 @@ class MetricsLog:
                 self._worker.send(event)
         meters = self._worker.world.gather(self._worker.meter)
         samples, seconds = _totals(meters)
-        speed = {
+        speed: dict[str, Any] = {
             "samples_per_s": round(samples / seconds, 1) if seconds else None,
             "ranks": [meter.as_summary(rank) for rank, meter in enumerate(meters)],
         }
+        if batcher := self._worker.autobatcher:
+            speed["autobatch"] = report.as_summary(self._worker.world.gather(batcher.report))
         self._worker.report(Standing(self._progress.as_summary() | speed))
 
     def result(self, test: dict[str, float]) -> None:

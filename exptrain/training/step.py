@@ -106,19 +106,29 @@ class Gradients:
         return added
 
     def micro_batches(self, batch: Batch, step: int, stream: int) -> Iterator[tuple[Any, int]]:
+        self.set_position(batch, step)
+        return batch.seeded_micro_batches(self.seed, self.purpose, step, stream)
+
+    def set_position(self, batch: Batch, step: int) -> None:
         index = step % self.steps_per_epoch if batch.place is None else batch.place
         self.task.position = Position(step, batch.epoch + 1, index)
-        return batch.seeded_micro_batches(self.seed, self.purpose, step, stream)
 
     def compute(self, content: Any, count: int, whole: int) -> tuple[Loss, float]:
         with self.autocast():
             loss = self.task.loss(self.model, content, count)
+        value, weight = self.weighted(loss, count, whole)
+        if value is not None:
+            value.backward()  # type: ignore[no-untyped-call]
+        return loss, weight
+
+    def weighted(self, loss: Loss, count: int, whole: int) -> tuple[Tensor | None, float]:
+        """What to go backward from, if anything, and its weight."""
         # A mean over a share counts by its part of the batch. A whole batch is not scaled, so hooks see true gradients.
         weight = whole if count == whole and loss.weight else loss.weight
-        if weight and loss.value.requires_grad:
-            value = self.before_backward(loss.value, weight) if self.before_backward else loss.value
-            (value if self.task.sums or weight == whole else value * (weight / whole)).backward()  # type: ignore[no-untyped-call]
-        return loss, weight
+        if not weight or not loss.value.requires_grad:
+            return None, weight
+        value = self.before_backward(loss.value, weight) if self.before_backward else loss.value
+        return value if self.task.sums or weight == whole else value * (weight / whole), weight
 
     def record(self, loss: Loss, count: int, step: int, part: float = 1.0, *, is_share: bool = False) -> None:
         """`part` is how much of the loss is this rank's."""

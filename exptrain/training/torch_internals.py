@@ -15,10 +15,14 @@ def is_batch_norm(layer: nn.Module) -> bool:
     return isinstance(layer, getattr(nn.modules.batchnorm, "_BatchNorm", public))
 
 
+def has_module_hooks(layer: nn.Module) -> bool:
+    return any(getattr(layer, name, True) or getattr(modules, f"_global{name}", True) for name in _MODULE_HOOKS)
+
+
 def has_hooks(layer: nn.Module) -> bool:
     """Whether any code looks into a layer, which must then be called just as it was written. In doubt, it does."""
-    is_hooked = any(getattr(layer, name, True) or getattr(modules, f"_global{name}", True) for name in _MODULE_HOOKS)
-    return is_hooked or "forward" in vars(layer) or getattr(layer, "_compiled_call_impl", None) is not None
+    is_replaced = "forward" in vars(layer) or getattr(layer, "_compiled_call_impl", None) is not None
+    return is_replaced or has_module_hooks(layer)
 
 
 def global_hooks() -> list[int]:

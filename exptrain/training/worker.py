@@ -11,6 +11,8 @@ from exptrain.system.flags import StopFlag
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
+from exptrain.training.speedups.autobatch.batcher import Autobatcher
+from exptrain.training.speedups.autobatch.passes import AutobatchedGradients
 from exptrain.training.speedups.compiled.gradients import CompiledGradients, Programs
 from exptrain.training.step import Gradients
 from exptrain.training.whole_batch import WholeBatchGradients
@@ -49,6 +51,9 @@ class Worker:
         gradients = (WholeBatchGradients if is_gathered else Gradients)(*parts)
         if programs:
             gradients = CompiledGradients(*parts, programs=programs, note=lambda text: worker.note(text))
+        elif job.settings.loader.autobatch:
+            batcher = Autobatcher(job.code_roots(), job.traits.side_effects, job.autocast)
+            gradients = AutobatchedGradients(*parts, batcher=batcher)
         worker = cls(job, world, feed, gradients, meter, stop, send)
         return worker
 
@@ -56,6 +61,10 @@ class Worker:
     def learner(self) -> Gradients:
         """Another name for `gradients`, which users' strategies have."""
         return self.gradients
+
+    @property
+    def autobatcher(self) -> Autobatcher | None:
+        return self.gradients.batcher if isinstance(self.gradients, AutobatchedGradients) else None
 
     @property
     def leads(self) -> bool:

@@ -66,7 +66,7 @@ def counted_queries(
             yield batch
 
     def write(predicted: Iterable[Tensor]) -> int:
-        pieces = (_by_sample(prediction.numpy(), counts.pop()) for prediction in predicted)
+        pieces = (_by_sample(prediction.numpy(), counts.pop(0)) for prediction in predicted)
         writer = _write_hdf5 if output.suffix.lower() in _HDF5 else _write_at_once
         return writer(pieces, output, fitted, names)
 

@@ -25,6 +25,7 @@ from exptrain.training.job import Job, Traits
 from exptrain.training.optim.closures import try_step
 from exptrain.training.prepare.coupling import find_coupling
 from exptrain.training.prepare.fine_tuning import is_frozen
+from exptrain.training.prepare.side_effects import side_effects_of
 from exptrain.training.speedups import convolutions
 from exptrain.training.state import attributes
 from exptrain.training.torch_internals import has_loaded_dynamo, is_batch_norm, load_dynamo
@@ -57,6 +58,8 @@ def with_traits(job: Job) -> Job:
         )
     if len(job.trainable()) < len(list(job.model.parameters())):
         traits = dataclasses.replace(traits, moving=isolated(lambda: _moving_frozen(job)))
+    if job.settings.loader.autobatch:
+        traits = dataclasses.replace(traits, side_effects=side_effects_of(job, traits))
     if _may_cut_batches(job):
         traits = dataclasses.replace(traits, coupling=find_coupling(job))
     if not traits.overlapping_weights and not traits.closures and _allows_channels_last(job):

@@ -1,0 +1,27 @@
+"""A trial for `loader.autobatch`: what do the model's calls change, in training and in evaluation?"""
+
+import functools
+import itertools
+
+from exptrain.config.targets import blamed_on
+from exptrain.errors import ConfigError
+from exptrain.system.process import isolated
+from exptrain.training.job import Job, Traits
+from exptrain.training.speedups.autobatch.side_effects import SideEffects, find_side_effects
+
+_SAMPLES = 4
+
+
+def side_effects_of(job: Job, traits: Traits) -> dict[bool, SideEffects]:
+    def trial(training: bool) -> SideEffects:
+        with blamed_on("A trial of the model on the first samples"), job.autocast():
+            samples = itertools.cycle(job.readers["train"].read(job.data.train.rows[:_SAMPLES], epoch=-1))
+            work = functools.partial(job.task.loss, job.model.train(training), count=1)
+            return find_side_effects(job.code_roots(), work, itertools.islice(samples, _SAMPLES))
+
+    if traits.changes_own_weights:
+        raise ConfigError(
+            "loader.autobatch runs samples side by side, and this model changes its weights in forward(), as an "
+            "Embedding with max_norm does. Set loader.autobatch=false."
+        )
+    return {training: isolated(functools.partial(trial, training)) for training in (True, False)}

@@ -1,0 +1,63 @@
+"""Steps in between a model's code and its modules."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_PLACE = "_compiled_call_impl"
+"""Where `Module.compile` puts what is called in the module's stead."""
+
+
+class ModuleCalls:
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        def hand_over(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return handler(module, args, kwargs)
+
+        # Always the same for one module, so that it does not look like a change of the model.
+        self._stand_in = functools.cache(lambda module: functools.partial(hand_over, module))
+
+    @contextlib.contextmanager
+    def handed_over(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """In it, calling one of the modules calls `handler(module, args, kwargs)`."""
+        before = {module: vars(module).get(_PLACE) for module in modules}
+        for module in before:
+            vars(module)[_PLACE] = self._stand_in(module)
+        try:
+            yield
+        finally:
+            for module, own in before.items():
+                vars(module).update({_PLACE: own}) if own else vars(module).pop(_PLACE)
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Calls the module, with its hooks, past the handler."""
+    return module._call_impl
+
+
+@contextlib.contextmanager
+def autograd_functions(handler: Callable[..., Any]) -> Iterator[None]:
+    """`Function.apply` calls `handler(apply, args, kwargs)`. torch would take a placeholder for a constant."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def hand_over(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(super(base, function).apply, args, kwargs)
+
+    base.apply = classmethod(hand_over)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def surroundings() -> tuple[Any, ...]:
+    """What the user's `with` blocks and torch.func change for the whole thread, and so for the other samples too."""
+    return (
+        torch._C._is_any_autocast_enabled(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch._C._are_functorch_transforms_active(),
+        torch.is_inference_mode_enabled(),
+    )
