@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -100,7 +101,7 @@ class Autobatcher:
         with _IN_ONE_THREAD, self._module_calls.handed_over(planner.names):
             watch = self._marked_watch(expected)
             with _undone_on_failure(watch, weights if backward else []):
-                with self._autocast():
+                with self._autocast(), _without_collections():
                     self._recorder = recorder = Recorder(planner, lambda: _refuse_changes(watch.objects, expected))
                     results = recorder.run([functools.partial(_on_copy, work, sample) for sample in samples])
                 _refuse_changes(watch.objects, expected, watch.tensors.changed())
@@ -137,6 +138,18 @@ def _refuse_changes(objects: ObjectWatch, expected: SideEffects, tensors: Iterab
     changed = {*tensors, *(objects.changed() if objects.may_have_changed() else ())}
     for name in sorted(changed - expected.changed):
         raise OneAtATime(f"{name.removesuffix('[…]')} changes as a sample runs")
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python's garbage collector would go through the recorded calls again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

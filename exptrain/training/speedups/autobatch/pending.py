@@ -1,6 +1,7 @@
 """The placeholder that stands for a call's result until the call is made."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from exptrain.data.loading.nested import map_leaves
 
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda", "is_sparse", "is_nested")
+_PROPERTIES = ("ndim", "layout", "is_cpu", "is_cuda", "is_sparse", "is_nested")
 _METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "is_contiguous")
 _KNOWN_IN_ADVANCE = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, n) for n in _METHODS}
 
@@ -86,14 +87,17 @@ class Pending(Tensor):
 
     @staticmethod
     def of(value: Value) -> "Pending":
-        shape, stride, dtype, device, _ = value.kind
-        pending: Pending = Tensor._make_wrapper_subclass(Pending, shape, stride, dtype=dtype, device=device)
+        # Any further argument would double the time that this takes, so `kind` answers for the rest.
+        pending: Pending = Tensor._make_wrapper_subclass(Pending, value.kind.shape)
         pending.value = value
         return pending
 
     @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
-        return (self.value.kind if self.own is None else self.own).requires_grad
+    def kind(self) -> Kind:
+        return self.value.kind if self.own is None else kind_of(self.own)
+
+    shape, dtype, device = (property(attrgetter(f"kind.{name}")) for name in ("shape", "dtype", "device"))  # type: ignore[assignment]
+    requires_grad = property(attrgetter("kind.requires_grad"))  # type: ignore[assignment]
 
     def settle(self) -> Tensor:
         if self.own is None:
@@ -105,9 +109,7 @@ class Pending(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _KNOWN_IN_ADVANCE:
             return Pending.handler(func, args, kwargs or {})
-        first = args[0] if args[0].own is None else args[0].own
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(first, *args[1:], **kwargs or {})
+        return func(args[0].kind.empty(), *args[1:], **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

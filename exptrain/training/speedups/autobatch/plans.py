@@ -72,7 +72,7 @@ class Plan:
     structure: TreeSpec | None = None
     """Of the output, unless that is one tensor."""
     is_flat: bool = False
-    """Whether the output is a plain tuple with nothing nested in it."""
+    """Whether the output is just its results: one tensor, or a plain tuple of them."""
     leaves: list[Kind | int | None] = field(default_factory=list)
     """What the output is made of: results, inputs that it hands back (by number), and None."""
     results: list[Kind] = field(default_factory=list)
@@ -94,10 +94,9 @@ class Plan:
 
     def compute(self, *inputs: Tensor) -> Sequence[Tensor]:
         output = self.output(*inputs)
-        if self.structure is None:
-            return (output,)
-        leaves = output if self.is_flat else tree_leaves(output)
-        return [leaf for leaf, planned in zip(leaves, self.leaves, strict=True) if type(planned) is Kind]
+        if self.is_flat:
+            return (output,) if self.structure is None else output  # type: ignore[no-any-return]
+        return [leaf for leaf, planned in zip(tree_leaves(output), self.leaves, strict=True) if type(planned) is Kind]
 
 
 def make_plan(
@@ -108,7 +107,7 @@ def make_plan(
     shared: Collection[int],
     row_dimensions: int | None = None,
 ) -> Plan | None:
-    kinds = [kind_of(tensor) if type(tensor) is not Pending else _present_kind(tensor) for tensor in inputs]
+    kinds = [tensor.kind if type(tensor) is Pending else kind_of(tensor) for tensor in inputs]
     if not kinds or any(kind.shape.numel() > MOST_ELEMENTS for kind in kinds):
         return None
     keywords = {name: _template(value, shared) for name, value in kwargs.items()}
@@ -119,10 +118,6 @@ def make_plan(
         return _with_output(plan, row_dimensions)
     except Exception:  # If the call itself is at fault, it fails again when it is made.
         return None
-
-
-def _present_kind(pending: Pending) -> Kind:
-    return pending.value.kind if pending.own is None else kind_of(pending.own)
 
 
 def _try_vmap(plan: Plan) -> None:
@@ -148,7 +143,7 @@ def _with_output(plan: Plan, row_dimensions: int | None) -> Plan | None:
     if any(type(one) is not Tensor or one.layout is not torch.strided or one.numel() > MOST_ELEMENTS for one in results):
         return None
     plan.structure = None if structure.is_leaf() else structure
-    plan.is_flat = type(output) is tuple and list(map(id, output)) == list(map(id, leaves))
+    plan.is_flat = list(map(id, output if type(output) is tuple else [output])) == list(map(id, results))
     plan.leaves = [None if leaf is None else numbers.get(id(leaf), kind_of(leaf)) for leaf in leaves]
     plan.results = [kind_of(one) for one in results]
     memory = {one.untyped_storage().data_ptr() for one in results}

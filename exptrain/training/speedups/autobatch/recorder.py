@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from exptrain.training.speedups.autobatch import agenda, intercept, joining
 from exptrain.training.speedups.autobatch.agenda import Call
-from exptrain.training.speedups.autobatch.pending import OneAtATime, Pending, Value, settled
+from exptrain.training.speedups.autobatch.pending import Kind, OneAtATime, Pending, Value, settled
 from exptrain.training.speedups.autobatch.planner import Planner
 from exptrain.training.speedups.autobatch.plans import CannotPutOff, Plan
 from exptrain.training.speedups.autobatch.report import Cost, Report, named
@@ -110,27 +110,23 @@ class Recorder:
             self._mode = mode
 
     def _put_off(self, plan: Plan, inputs: list[Any], module: str | None) -> Any:
-        results: list[Value] = []
-        if plan.results:
-            values = [
-                # A real tensor is copied, since the sample may change it before the call is made.
-                one.value if type(one) is Pending and one.own is None else Value(kind, None, _real(one).clone())
-                for one, kind in zip(inputs, plan.inputs, strict=True)
-            ]
-            self._calls.append(call := Call(plan, values, module))
-            self._recorded, results = self._recorded + 1, call.results
-            if plan.has_views:
-                self._note_views([inputs[number] for number in plan.viewed], results)
-            if len(self._calls) >= _MOST_CALLS:
-                self._wait(self._turns.wait)
+        call = Call(plan, list(map(_value_of, inputs, plan.inputs)), module)
+        results = call.results
+        if results:
+            self._calls.append(call)
+            self._recorded += 1
+        if plan.has_views:
+            self._note_views([inputs[number] for number in plan.viewed], results)
+        if len(self._calls) >= _MOST_CALLS:
+            self._wait(self._turns.wait)
         if plan.is_in_place:
             inputs[0].value = results[0]
             return inputs[0]
+        if plan.is_flat:
+            return Pending.of(results[0]) if plan.structure is None else tuple(map(Pending.of, results))
         new = map(Pending.of, results)
-        leaves = [next(new) if isinstance(one, tuple) else None if one is None else inputs[one] for one in plan.leaves]
-        if plan.structure is None:
-            return leaves[0]
-        return tuple(leaves) if plan.is_flat else plan.structure.unflatten(leaves)
+        leaves = [next(new) if isinstance(one, Kind) else None if one is None else inputs[one] for one in plan.leaves]
+        return leaves[0] if plan.structure is None else plan.structure.unflatten(leaves)
 
     def _note_views(self, viewed: list[Any], results: list[Value]) -> None:
         for value in results:
@@ -168,6 +164,12 @@ class Recorder:
             self.report.add_group(len(calls), calls[0].module)
             joining.make(calls)
         self._mode = _Mode.RECORDING
+
+
+def _value_of(tensor: Tensor, kind: Kind) -> Value:
+    if type(tensor) is Pending and tensor.own is None:
+        return tensor.value
+    return Value(kind, None, _real(tensor).clone())  # The sample may change it before the call is made.
 
 
 def _real(tensor: Any) -> Tensor:
