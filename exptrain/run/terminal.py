@@ -187,7 +187,9 @@ class Terminal:
         elif found := summary.get("autobatch"):
             self.screen.row("joined", f"{found['joined']:,} of {found['calls']:,} calls, into {found['groups']:,}")
             if found["obstacle"]:
-                self.note(f"In the way of loader.autobatch, {counted(found['obstacle_count'], 'time')}: {found['obstacle']}.")
+                self.note(
+                    f"In the way of loader.autobatch, {counted(found['obstacle_count'], 'time')}: {found['obstacle']}."
+                )
 
     def _advise_on_loading(self, loaders: int) -> None:
         if self._cache_would_help:

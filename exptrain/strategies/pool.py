@@ -43,7 +43,7 @@ class Claims:
     def rows(
         self, order: Tensor, epoch: int, start: int, ends_at: Callable[[int], bool], count: int = 1
     ) -> Iterator[Tensor]:
-        """Takes `count` rows of `order` at a time, from `start` on, until the next position is one that it `ends_at`."""
+        """Takes `count` rows of `order` at a time, from `start` on, up to a position that it `ends_at`."""
         offset = epoch * len(order)
         while True:
             with self._lock:

@@ -41,16 +41,22 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 @contextlib.contextmanager
 def autograd_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """`Function.apply` calls `handler(apply, args, kwargs)`. torch would take a placeholder for a constant."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    base: Any = torch.autograd.Function
+    own = vars(base)["apply"]
 
     def hand_over(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return handler(super(base, function).apply, args, kwargs)
+        return handler(own.__get__(None, function), args, kwargs)
 
     base.apply = classmethod(hand_over)
     try:
         yield
     finally:
-        del base.apply
+        base.apply = own
+
+
+def is_in_autograd_function() -> bool:
+    """Also in one that was called through a name for its `apply`, and so past the handler."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def surroundings() -> tuple[Any, ...]:

@@ -140,7 +140,9 @@ def _with_output(plan: Plan, row_dimensions: int | None) -> Plan | None:
             return None
         plan, inputs, numbers = dataclasses.replace(plan, is_in_place=True), [], {}
     results = [leaf for leaf in leaves if leaf is not None and id(leaf) not in numbers]
-    if any(type(one) is not Tensor or one.layout is not torch.strided or one.numel() > MOST_ELEMENTS for one in results):
+    if any(
+        type(one) is not Tensor or one.layout is not torch.strided or one.numel() > MOST_ELEMENTS for one in results
+    ):
         return None
     plan.structure = None if structure.is_leaf() else structure
     plan.is_flat = list(map(id, output if type(output) is tuple else [output])) == list(map(id, results))

@@ -78,7 +78,7 @@ class Recorder:
             self.report.add_obstacle(Cost.LATER_SAMPLES, f"{named(name)} runs call by call, since {reason}")
             self._wait(self._turns.wait_for_earlier)
             return self._plainly(call, args, kwargs)
-        if name and intercept.surroundings() == self._surroundings:
+        if name and intercept.surroundings() == self._surroundings and not intercept.is_in_autograd_function():
             plan, inputs = planner.for_module(module, args, kwargs)
             if plan:
                 return self._put_off(plan, inputs, name)
@@ -91,9 +91,13 @@ class Recorder:
     def _operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _OF_AUTOGRAD:
             raise OneAtATime(f"the model or the step calls {function.__name__}")
+        if self._mode is _Mode.RECORDING and intercept.is_in_autograd_function():
+            raise OneAtATime("an autograd Function is called by another name than `Class.apply`")
         if self._mode is _Mode.RECORDING and intercept.surroundings() == self._surroundings:
             if function is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and args[0].own is None:
-                mask = function(torch.empty_like(args[0].value.kind.empty()).fill_(1), kwargs["p"])  # Drawn in its turn.
+                mask = function(
+                    torch.empty_like(args[0].value.kind.empty()).fill_(1), kwargs["p"]
+                )  # Drawn in its turn.
                 return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
             plan, inputs = self._planner.for_operation(function, args, kwargs)
             if plan and (not plan.is_in_place or _is_free(inputs[0])):
@@ -172,8 +176,8 @@ def _value_of(tensor: Tensor, kind: Kind) -> Value:
     return Value(kind, None, _real(tensor).clone())  # The sample may change it before the call is made.
 
 
-def _real(tensor: Any) -> Tensor:
-    return tensor.own if type(tensor) is Pending else tensor  # type: ignore[no-any-return]
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.settle() if type(tensor) is Pending else tensor
 
 
 def _is_free(tensor: Tensor) -> bool:
