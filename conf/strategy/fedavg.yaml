@@ -6,6 +6,7 @@ transport: auto
 clients: null
 partition: null
 alpha: null
+classes_per_client: null
 local_epochs: 1
 fraction: 1.0
 keep_clients: false

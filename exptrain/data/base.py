@@ -136,6 +136,13 @@ class Data:
     """What the user should know about how the data was read."""
     can_cache: bool = False
     """Whether the reader has the key `data.cache`. A run that waits for its data then suggests it."""
+    own_groups: dict[str, Tensor] = field(default_factory=dict)
+    """For `val` or `test`, if that is another data set than the training part's: which of `groups` each row is in."""
+
+    def group_of_row(self, part: str) -> Tensor | None:
+        """For the rows of that part's data set, if it is known."""
+        is_shared = getattr(self, part).dataset is self.train.dataset
+        return self.own_groups.get(part, self.groups.of_row if self.groups and is_shared else None)
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         yield from (("train", self.train), ("val", self.val), ("test", self.test))

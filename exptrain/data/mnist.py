@@ -33,6 +33,7 @@ def read(
     augment: Steps = None,
     transforms: Steps = None,
     train_transforms: Steps = None,
+    standardise: bool = True,
 ) -> Data:
     pipelines = Pipelines.of(augment, transforms, train_transforms)
     if path is not None:
@@ -43,7 +44,8 @@ def read(
     if not files:
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
-    return labelled_images(train, test, range(int(max(train[1].max(), test[1].max())) + 1), split, fitted, pipelines)
+    classes = range(int(max(train[1].max(), test[1].max())) + 1)
+    return labelled_images(train, test, classes, split, fitted, pipelines, standardise=standardise)
 
 
 def read_queries(

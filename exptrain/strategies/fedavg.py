@@ -14,6 +14,7 @@ from exptrain.config.settings import Count, Positive
 from exptrain.errors import ConfigError
 from exptrain.storage.events import File
 from exptrain.strategies.averaging import Averaging
+from exptrain.strategies.local_training import LocalTraining
 from exptrain.strategies.partition import Partition, make_clients
 from exptrain.tasks.base import add_tallies
 from exptrain.training.evaluation import measure
@@ -24,7 +25,7 @@ from exptrain.training.weights import as_file, snapshot
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
-_USUAL_ALPHA = 0.5
+_USUAL_ALPHA, _USUAL_CLASSES = 0.5, 2
 
 
 class FedAvg(Averaging):
@@ -39,12 +40,14 @@ class FedAvg(Averaging):
         local_epochs: Count = 1,
         fraction: Annotated[float, Field(gt=0, le=1)] = 1.0,
         keep_clients: bool = False,
+        classes_per_client: Count | None = None,
     ) -> None:
         super().__init__(job)
         groups = job.data.groups
         self._partition = partition or ("group" if groups and clients in (None, len(groups.names)) else "iid")
         self._count, self._alpha, self._local_epochs = clients, alpha or _USUAL_ALPHA, local_epochs
         self._fraction, self._keep_clients = fraction, keep_clients
+        self._classes = classes_per_client or _USUAL_CLASSES
         if self._partition == "group":
             if not groups:
                 raise ConfigError("strategy.partition=group needs data with groups, such as a list in data.train.")
@@ -55,17 +58,26 @@ class FedAvg(Averaging):
             self._count = len(groups.names)
         elif clients and clients > len(job.data.train):
             raise ConfigError(f"strategy.clients={clients} is more than the {len(job.data.train)} training samples.")
-        if alpha and self._partition != "dirichlet":
-            raise ConfigError("strategy.alpha applies only to strategy.partition=dirichlet.")
+        if alpha and not self._partition.startswith("dirichlet"):
+            raise ConfigError("strategy.alpha applies only to strategy.partition=dirichlet and dirichlet_capped.")
+        if classes_per_client and self._partition != "classes":
+            raise ConfigError("strategy.classes_per_client applies only to strategy.partition=classes.")
 
     def processes(self, workers: int, *, asked: bool) -> int:
         if self._count is None:
             return min(super().processes(workers, asked=asked), len(self.job.data.train))
         return min(workers, self._drawn_of(self._count))
 
+    def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
+        """Full batches only, since each client's last one has a size of its own."""
+        is_full = whole == len(self.job.batching.span(len(self.job.data.train), 0))
+        return super().micro_batches_of(whole, ranks) if is_full else set()
+
     def share(self, world: World) -> None:
         job, self._count = self.job, self._count or world.size
-        clients = make_clients(job.data, self._partition, self._count, self._alpha, job.settings.split.seed)
+        clients = make_clients(
+            job.data, self._partition, self._count, self._alpha, job.settings.split.seed, self._classes
+        )
         self._clients = [client for client in clients if len(client.train)]
         if empty := len(clients) - len(self._clients):
             self.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
@@ -115,24 +127,14 @@ class FedAvg(Averaging):
     def _take_turn(self, number: int, epochs: range, rates: list[Hyperparameters]) -> bool:
         """Trains one client. Returns False if the run was told to stop first."""
         job, worker, client = self.job, self.worker, self._clients[number]
-        optimization = self.optimization.fresh()
+        training = LocalTraining(worker, self.optimization.fresh(), number, rates, epochs.start * self.steps_per_epoch)
         count, loss, weight = job.count_batches(len(client.train)), worker.meter.loss, worker.meter.weight
         for epoch in epochs:
-            generator = seeds.generator("order", job.settings.seed, epoch, number)
-            order = job.sampler.order(client.train, generator)
-            requests = [job.batch_rows(order, index) for index in range(count)]
-            for index, batch in enumerate(worker.training_batches(epoch, requests)):
-                if worker.stop.signal:
-                    return False
-                # Whatever its size, a client goes through the epoch's whole stretch of the schedule.
-                step = epoch * self.steps_per_epoch + index * self.steps_per_epoch // count
-                self.local_step(
-                    batch._replace(place=index),
-                    optimization,
-                    rates[step - epochs.start * self.steps_per_epoch],
-                    step,
-                    number,
-                )
+            order = job.sampler.order(client.train, seeds.generator("order", job.settings.seed, epoch, number))
+            # Whatever its size, a client goes through the epoch's whole stretch of the schedule.
+            steps = [epoch * self.steps_per_epoch + index * self.steps_per_epoch // count for index in range(count)]
+            if not training.epoch(epoch, order, steps):
+                return False
         if worker.meter.weight > weight:
             self._losses[f"client_loss/{client.name}"] = (worker.meter.loss - loss) / (worker.meter.weight - weight)
         if len(client.val) and self._is_validated(epochs):

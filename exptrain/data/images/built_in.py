@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from exptrain.data.base import Data, Fitted, Part
@@ -24,6 +25,8 @@ def labelled_images(
     split: Splitter,
     fitted: Fitted | None,
     pipelines: Pipelines,
+    *,
+    standardise: bool = True,
 ) -> Data:
     labels, steps, notes = train[1], pipelines.evaluation, list[str]()
     cut = split.cut_by_class(len(labels), labels, own=["test"] if test else [])
@@ -32,6 +35,8 @@ def labelled_images(
         check_transforms(sets, pipelines)
     if fitted:
         moments = saved_moments(fitted)
+    elif not standardise:
+        moments = torch.zeros(1), torch.full([1], 255.0)
     elif steps:
         moments = fitted_moments(sets[0], cut.train, notes)
     else:

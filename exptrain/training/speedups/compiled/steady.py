@@ -6,7 +6,7 @@ nothing cannot change the model. So the guards, the watch on the model and the r
 
 import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -77,27 +77,50 @@ class SteadySteps:
 
     def take(self, order: Tensor, epoch: int, index: int, step: int) -> int:
         """From the epoch's batch `index` on. Returns how many steps it took: the same on all ranks, and maybe none."""
-        worker, batching = self._worker, self._worker.job.batching
-        full = batching.count(len(order)) - (len(order) % batching.size > 0)
-        most = min(full - index, *(interval - step % interval for interval in self._intervals))
+        worker, batching, advance_to = self._worker, self._worker.job.batching, self._optimization.schedule.advance_to
+        most = min(self._full_batches(order) - index, *(interval - step % interval for interval in self._intervals))
         if most < 1:
             return 0
-        self._optimization.schedule.advance_to(step)
+        advance_to(step)
         first = batching.rows(order, index, worker.world.rank, worker.world.size)
         compute = self._bound(self._reader.read(first, epoch), len(first)) if len(first) else None
         if worker.world.any(compute is None) or compute is None:
             return 0
         shares = first.as_strided((most, len(first)), (batching.size * first.stride(0), first.stride(0)))
         with torch.no_grad(), self._optimization.unchanging():
-            return self._steps(compute, self._batches(compute, shares, epoch), step, len(first))
+            batches = enumerate(self._batches(compute, shares, epoch), step)
+            return self._steps(compute, batches, len(first), worker.world.rank, advance_to)
 
-    def _steps(self, compute: "_Bound", batches: Iterator[Any], first: int, count: int) -> int:
+    def take_alone(
+        self, order: Tensor, epoch: int, index: int, steps: Sequence[int], stream: int, set_rates: Callable[[int], None]
+    ) -> int:
+        """Likewise for a client, which takes whole batches. `steps` has the run's step for each of the epoch's."""
+        size = self._worker.job.batching.size
+        rows = order[: self._full_batches(order) * size].reshape(-1, size)[index:]
+        if not len(rows) or not (compute := self._bound(self._reader.read(rows[0], epoch), size)):
+            return 0
+        with torch.no_grad(), self._optimization.unchanging():
+            batches = zip(steps[index:], self._batches(compute, rows, epoch), strict=False)
+            return self._steps(compute, batches, size, stream, set_rates)
+
+    def _full_batches(self, order: Tensor) -> int:
+        batching = self._worker.job.batching
+        return batching.count(len(order)) - (len(order) % batching.size > 0)
+
+    def _steps(
+        self,
+        compute: "_Bound",
+        batches: Iterable[tuple[int, Any]],
+        count: int,
+        stream: int,
+        set_rates: Callable[[int], None],
+    ) -> int:
         gradients, update, meter = self._gradients, self._update, self._worker.meter
-        whole, rank, taken = self._worker.job.batching.size, self._worker.world.rank, 0
-        for step, batch in enumerate(batches, first):
-            self._optimization.schedule.advance_to(step)
+        whole, taken = self._worker.job.batching.size, 0
+        for step, batch in batches:
+            set_rates(step)
             if compute.program.draws:
-                torch.default_generator.manual_seed(seeds.derive("layers", gradients.seed, "train", step, rank))
+                torch.default_generator.manual_seed(seeds.derive("layers", gradients.seed, "train", step, stream))
             # Whatever is out of the ordinary is left to a single step, which takes this batch again.
             loss, weight, *values = (batch and compute(batch)) or (0.0, 0.0)
             total = update.merge_written(whole if count == whole else weight, veto=not weight)
