@@ -9,6 +9,7 @@ from exptrain.inference.saved_run import SavedRun
 from exptrain.system.flags import StopFlag
 from exptrain.system.process import isolated
 from exptrain.tasks.base import Position
+from exptrain.training.device import gpus_hidden
 from exptrain.training.evaluation import evaluate
 from exptrain.training.job import build_job
 from exptrain.training.prepare.fingerprint import fingerprint, refuse_other_data
@@ -16,6 +17,7 @@ from exptrain.training.worker import Worker
 from exptrain.world.base import World
 
 
+@gpus_hidden()
 def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
     """Returns the metrics, and notes for the user. The data gets the preprocessing that was fitted in training."""
     if run.settings.choices["data"] == "python":

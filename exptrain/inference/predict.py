@@ -8,8 +8,10 @@ from exptrain.config import targets
 from exptrain.errors import ConfigError
 from exptrain.inference.forward import prediction_for
 from exptrain.inference.saved_run import SavedRun
+from exptrain.training.device import gpus_hidden
 
 
+@gpus_hidden()
 def predict(run: SavedRun, source: str, output: Path) -> tuple[int, list[str]]:
     """Returns how many predictions were written, and notes on how the input was read."""
     if not output.absolute().parent.is_dir():

@@ -11,7 +11,7 @@ from exptrain.cluster.hosts import Hosts
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
 from exptrain.system import cores
-from exptrain.system.process import c_function
+from exptrain.system.process import c_function, trains_in_calling_process
 from exptrain.world.base import World
 from exptrain.world.gloo import GlooWorld
 from exptrain.world.network import NetworkWorld, TwoLevelWorld
@@ -31,6 +31,8 @@ class Placement:
     counts: tuple[int, ...] = ()
     """The ranks of each host. The other fields are about this host."""
     notes: tuple[str, ...] = ()
+    wanted: int = 0
+    """In the calling process: how many ranks would have been forked."""
 
     def pin(self, rank: int, *, loaders: bool = False) -> None:
         """Keeps this process, and those that it starts, on the rank's cores or on those of its loaders."""
@@ -68,6 +70,8 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
     offers, were_named = zip(*hosts.gather((named or strategy.wanted_here(granted), bool(named))), strict=True)
     counts = _ranks_by_host(strategy.processes(sum(offers), asked=any(were_named)), offers)
     ranks = counts[hosts.index]
+    if trains_in_calling_process():  # It pins nothing, since it would hold the cores' locks for good.
+        return Placement(1, strategy.threads or min(asked or granted, granted), granted, [], 0, (1,), wanted=ranks)
     threads = strategy.threads or settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
     notes = []
     if asked and 1 < ranks < asked and not strategy.threads:

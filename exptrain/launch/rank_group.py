@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from exptrain.cluster.hosts import Hosts
 from exptrain.config import targets
 from exptrain.errors import ConfigError
@@ -20,7 +22,15 @@ from exptrain.strategies.base import Strategy
 from exptrain.system import debugger
 from exptrain.system.failure import ChildFailed, Failure
 from exptrain.system.flags import Pulse, StopFlag
-from exptrain.system.process import Channel, Child, Done, redirect_output, with_messages
+from exptrain.system.process import (
+    Channel,
+    Child,
+    Direct,
+    Done,
+    redirect_output,
+    trains_in_calling_process,
+    with_messages,
+)
 from exptrain.training.job import Job
 from exptrain.training.speedups.compiled.choice import compiler
 from exptrain.training.speedups.compiled.gradients import Programs
@@ -30,6 +40,7 @@ Work = Callable[[Worker, Channel], None]
 Listener = Callable[[Any], None]
 
 _LOOK_SECONDS = 0.25
+_FOLLOW_THE_WORKERS = ("learners", "clients")  # They shape the result, so one rank in place of many takes them all.
 # A program cannot raise an error from within OpenMP's threads.
 _ABORTED = (
     ", as a compiled step on several threads is when an index or a label is out of range. "
@@ -41,11 +52,15 @@ class RankGroup:
     def __init__(self, job: Job, fixed: dict[str, Any], folder: RunFolder, stop: StopFlag, hosts: Hosts) -> None:
         """`fixed` holds the strategy's arguments that a run which resumes keeps."""
         self._job, self._folder, self._stop, self._hosts = job, folder, stop, hosts
-        self.strategy: Strategy = targets.build(job.settings.strategy.spec | fixed, "strategy", job=job)
+        spec = job.settings.strategy.spec | fixed
+        self.strategy: Strategy = targets.build(spec, "strategy", job=job)
         if not isinstance(self.strategy, Strategy):
             raise ConfigError("strategy._target_ must name a subclass of exptrain.strategies.base.Strategy.")
         self.strategy.refuse_unsupported()
         self.placement = place(self.strategy, hosts)
+        unset = [key for key in _FOLLOW_THE_WORKERS if key in spec and spec[key] is None]
+        if self.placement.wanted and unset:
+            self.strategy = targets.build(spec | dict.fromkeys(unset, self.placement.wanted), "strategy", job=job)
         refuse_if_too_large(self.strategy, self.placement.ranks)
         self.world, notes = make_world(self.strategy, self.placement, folder.path, hosts)
         self.programs, of_compiling = self._compile() if job.compiling.batch_sizes else (None, [])
@@ -56,6 +71,8 @@ class RankGroup:
 
     def run(self, work: Work, listener: Listener) -> None:
         """Has each rank do `work`, and passes their events on until all are done, or one fails."""
+        if trains_in_calling_process():
+            return self._run_here(work, Direct(listener))
         ranks: list[Child] = []
         try:
             for rank in range(self.placement.ranks):
@@ -69,6 +86,8 @@ class RankGroup:
 
     def _compile(self) -> tuple[Programs | None, list[str]]:
         """Before any memory is shared, since the trial that compares it with eager code may write to the model."""
+        if trains_in_calling_process():
+            return None, ["The step is not compiled: that needs forked processes."]
         if not shutil.which(compiler()):
             return None, ["The step is not compiled: that needs a C++ compiler, as g++ or in CXX."]
         try:
@@ -99,6 +118,16 @@ class RankGroup:
             worker = dataclasses.replace(worker, send=relay.send, unsent=relay.unsent)
         elif self.placement.first_rank + rank == 0:
             worker = dataclasses.replace(worker, send=with_log_sizes(channel.send))
+        self._work_as(worker, work, channel)
+
+    def _run_here(self, work: Work, channel: Channel) -> None:
+        """Leaves out all that could not be undone, and the watchdog, which would have to end the caller."""
+        self._feed.start_loaders(0)
+        torch.set_num_threads(self.placement.threads)
+        self.world.join(0, self._pulses[0])
+        self._work_as(Worker.of(self._job, self.world, self._feed, self._stop, channel.send), work, channel)
+
+    def _work_as(self, worker: Worker, work: Work, channel: Channel) -> None:
         worker.gradients.steps_per_epoch = self.strategy.steps_per_epoch
         self.strategy.join(worker)
         work(worker, channel)

@@ -23,7 +23,7 @@ from exptrain.loop import Loop
 from exptrain.storage.events import Ended, Prepared
 from exptrain.storage.folder import RunFolder
 from exptrain.system.flags import StopFlag
-from exptrain.system.process import Channel, isolated, isolated_timeout
+from exptrain.system.process import Channel, isolated, isolated_timeout, trains_in_calling_process
 from exptrain.training.checkpoint import Saved, newest_whole
 from exptrain.training.job import Compiling, Job, build_job
 from exptrain.training.length import RunLength
@@ -53,7 +53,8 @@ class Supervisor:
         """Builds and checks everything, and takes up the folder's newest checkpoint. No worker has started yet."""
         self._config, self._folder, self._stop, self._hosts = config, folder, stop, hosts or Hosts()
         self._deadline = time.monotonic() + (config.settings.trainer.max_time or math.inf)
-        _allow_most_files()
+        if not trains_in_calling_process():
+            _allow_most_files()
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
 
@@ -82,7 +83,7 @@ class Supervisor:
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
         """What was left to exptrain to choose. A run that resumes keeps it."""
         self._job = self._with_compiling(self._with_precision(self._job))
-        if self._job.compiling.batch_sizes:
+        if self._job.compiling.batch_sizes and not trains_in_calling_process():
             say("Compiling the step, which takes 20 s or more unless an earlier run has done it.")
         self._job = self._with_layout(self._job)
         # Where the number of learners followed the workers, it stays what it was.
@@ -135,7 +136,8 @@ class Supervisor:
     def _with_layout(self, job: Job) -> Job:
         """A run that resumes keeps its layout, unless it is told other numbers of processes or threads."""
         settings = job.settings
-        if not getattr(_strategy_class(job), "measures_layout", False) or self._hosts.count > 1:
+        has_choice = self._hosts.count == 1 and not trains_in_calling_process()
+        if not has_choice or not getattr(_strategy_class(job), "measures_layout", False):
             return job
         told = [settings.strategy.workers, settings.strategy.threads, settings.loader.workers]
         if self._chosen.get("told") != told:

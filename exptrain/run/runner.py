@@ -40,6 +40,10 @@ from exptrain.system.process import Channel, Child, Done, FailedPastBreakpoint, 
 from exptrain.tracking.tracker import Tracker
 
 _POLL_SECONDS = 0.1
+_TRAINS_HERE = (
+    "This program has {}, after which torch cannot train in a forked process. The run trains in this process, as one "
+    "worker. For several workers, restart the program or kernel and call exptrain.train first, or use the command line."
+)
 
 
 class Runner:
@@ -66,7 +70,8 @@ class Runner:
     def run(self) -> Summary:
         """Returns the summary of a finished run, and raises for any other end."""
         with contextlib.closing(self._start_tracker()):
-            error = self._train()
+            obstacle = self._obstacle_to_forks()
+            error = self._train_here(obstacle) if obstacle else self._train()
             self._hosts.tell_end(error)
             if isinstance(error, ConfigError):
                 raise error
@@ -123,6 +128,43 @@ class Runner:
                 self._prompt.close()
                 self._terminal.close()
 
+    def _obstacle_to_forks(self) -> str | None:
+        if "torch" not in sys.modules or self._hosts.count > 1 or self._is_in_sweep():
+            return None
+        from exptrain.training.device import obstacle_to_forks
+
+        return obstacle_to_forks(self._config.settings)
+
+    def _train_here(self, obstacle: str) -> ExptrainError | None:
+        from exptrain.launch.calling_process import train_here
+
+        finished = False
+
+        def handle(event: Any) -> None:
+            nonlocal finished
+            try:
+                if isinstance(event, Prepared):
+                    self._begin(dataclasses.replace(event, notes=[_TRAINS_HERE.format(obstacle), *event.notes]))
+                elif isinstance(event, Ended):
+                    finished = event.finished
+                else:
+                    self._record(event)
+            except OSError as error:
+                raise self._cannot_write(error) from None
+
+        self._signals.breaks_in = True
+        try:
+            train_here(self._config, self._given, self._folder, self._signals.stop, handle)
+        except KeyboardInterrupt:
+            return self._interruption()
+        except Exception as error:
+            failure, kind = Failure.of_exception("", error), TrainingError if self._has_begun else ConfigError
+            return kind(self._redact(failure.cause), self._redact(failure.details))
+        finally:
+            self._signals.breaks_in = False
+            self._terminal.close()
+        return None if finished else self._interruption()
+
     def _supervise(self, channel: Channel) -> None:
         self._signals.stop.catch_signals()
         redirect_output(self._folder.logs / "setup.log", self._redact)
@@ -141,8 +183,11 @@ class Runner:
             failed.repeat_with_prompt()
             raise
 
+    def _is_in_sweep(self) -> bool:
+        return bool(self._recorder.summary.get("sweep") and self._terminal.screen.quiet)  # `resume` takes it up alone.
+
     def _where_no_prompt_is_possible(self) -> str | None:
-        if self._recorder.summary.get("sweep") and self._terminal.screen.quiet:  # `resume` may take it up alone.
+        if self._is_in_sweep():
             return debugger.IN_A_SWEEP
         return debugger.ON_SEVERAL_HOSTS if self._hosts.count > 1 else None
 
@@ -168,34 +213,39 @@ class Runner:
                     prepared = True
                     self._begin(event)
                     supervisor.send("train")
-                case Tick():
-                    self._terminal.tick(event.step)
-                case LogGrew():
-                    self._echo.show_lines(event.size)
-                case Metrics():
-                    self._recorder.add_metrics(event)
-                    self._terminal.metrics(event)
-                case Note():
-                    self._terminal.note(text := self._redact(event.text))
-                    if prepared:
-                        self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
-                case Standing():
-                    self._recorder.update(**event.values)
-                case File():
-                    self._folder.write_file(event.name, event.content)
-                case KeptWeights():
-                    self._folder.keep_weights(event.names)
-                case Printed():
-                    with (self._folder.logs / Path(event.log).name).open("ab") as log:
-                        log.write(event.text)
-                case Checkpoint():
-                    self._folder.write_checkpoint(event.step, event.content)
                 case Ended():
                     finished = event.finished
                 case Done():
                     return None if finished else self._interruption()
                 case Failure():
                     return event
+                case _:
+                    self._record(event)
+
+    def _record(self, event: Any) -> None:
+        match event:
+            case Tick():
+                self._terminal.tick(event.step)
+            case LogGrew():
+                self._echo.show_lines(event.size)
+            case Metrics():
+                self._recorder.add_metrics(event)
+                self._terminal.metrics(event)
+            case Note():
+                self._terminal.note(text := self._redact(event.text))
+                if self._has_begun:
+                    self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
+            case Standing():
+                self._recorder.update(**event.values)
+            case File():
+                self._folder.write_file(event.name, event.content)
+            case KeptWeights():
+                self._folder.keep_weights(event.names)
+            case Printed():
+                with (self._folder.logs / Path(event.log).name).open("ab") as log:
+                    log.write(event.text)
+            case Checkpoint():
+                self._folder.write_checkpoint(event.step, event.content)
 
     def _serve_debugger(self) -> ExptrainError | None:
         self._terminal.hide_bar()

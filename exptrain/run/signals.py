@@ -16,6 +16,7 @@ class Signals:
     def __init__(self) -> None:
         self.stop = StopFlag()
         self.insisted = False  # By a second Ctrl-C.
+        self.breaks_in = False  # Whether that raises KeyboardInterrupt, since there is no child to kill.
         self._first_at: float | None = None
         self._old_handlers: dict[int, Any] = {}
 
@@ -35,3 +36,6 @@ class Signals:
         self._first_at = self._first_at or time.monotonic()
         if number == signal.SIGINT and time.monotonic() - self._first_at > _SAME_KEYPRESS_SECONDS:
             self.insisted = True
+            if self.breaks_in:
+                self.breaks_in = False
+                raise KeyboardInterrupt

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -29,6 +29,10 @@ from exptrain.system.failure import ChildFailed, Failure
 T = TypeVar("T")
 
 isolated_timeout: ContextVar[float | None] = ContextVar("isolated_timeout", default=None)
+in_place_of_fork: ContextVar[Callable[[], contextlib.AbstractContextManager[None]] | None]
+in_place_of_fork = ContextVar("in_place_of_fork", default=None)
+"""Set while the calling process trains. It makes a context that undoes what a trial changes."""
+_children: ContextVar[list["Child"] | None] = ContextVar("children", default=None)
 
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_HARD = 2
@@ -52,6 +56,19 @@ class Channel:
         return pickle.loads(self.connection.recv_bytes())
 
 
+class Direct(Channel):
+    """Stands for a pipe within one process. Sending calls the `listener`, and there is never a message to wait for."""
+
+    def __init__(self, listener: Callable[[Any], None]) -> None:
+        self._listener = listener
+
+    def send(self, message: Any) -> None:
+        self._listener(message)
+
+    def receive(self) -> None:
+        return None
+
+
 class Child:
     """Forks to run `work(channel)`, then sends `Done` or a `Failure`, which with `sign_errors` starts with `name`."""
 
@@ -72,6 +89,8 @@ class Child:
             _run_child(name if sign_errors else "", work, theirs, parent)
         theirs.close()
         self.channel = Channel(ours)
+        if (children := _children.get()) is not None:
+            children.append(self)
 
     def send(self, message: Any) -> None:
         # A dead child is reported by `receive`, which can say how it died.
@@ -115,6 +134,22 @@ class Child:
         return self.exit_code
 
 
+@contextlib.contextmanager
+def children_ended() -> Iterator[None]:
+    """For a process that lives on, and so does not take its children with it."""
+    token = _children.set(children := list[Child]())
+    try:
+        yield
+    finally:
+        _children.reset(token)
+        for child in children:
+            child.kill()
+
+
+def trains_in_calling_process() -> bool:
+    return in_place_of_fork.get() is not None
+
+
 def with_messages(children: list[Child], seconds: float) -> list[Child]:
     """Those whose `receive` would not block, waiting up to `seconds` for the first."""
     ready = wait([child.channel.connection for child in children], seconds)
@@ -142,6 +177,12 @@ class FailedPastBreakpoint(ChildFailed):
 
 def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
     """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
+    if undone := in_place_of_fork.get():
+        try:
+            with undone():
+                return work()
+        except Exception as error:
+            raise ChildFailed(Failure.of_exception("", error)) from None
     seconds = None if may_take_long else isolated_timeout.get()
 
     def give_up(*_: object) -> None:

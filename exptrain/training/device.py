@@ -1,8 +1,9 @@
 """Where a rank computes. CUDA does not survive a fork, so only ranks and throwaway children may start it."""
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from exptrain.config import targets
 from exptrain.config.settings import Settings
 from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
-from exptrain.system.process import isolated
+from exptrain.system.failure import ChildFailed
+from exptrain.system.process import isolated, trains_in_calling_process
 
 CPU = torch.device("cpu")
 
-_SIGNS_OF_AN_EARLIER_START = ("forked subprocess", "initialization error")
+# With the second, torch counts the devices without the driver, which would remember that there are none.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_TORCH_REFUSES_THE_FORK = ("autograd's threading", "forked subprocess", "initialization error")
 
 
 class Device:
@@ -31,6 +35,7 @@ class Device:
         self.current, self.type = torch.device("cuda", index), "cuda"
         torch.cuda.set_device(index)
         torch.backends.cudnn.deterministic = True
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it cuDNN's RNNs may not repeat.
         self._copying = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def upload(self, content: Any) -> Any:
@@ -67,18 +72,63 @@ def _map_movable(value: Any, move: Callable[[Any], Any]) -> Any:
 
 
 def choose_device(settings: Settings) -> Device:
+    """From here on a run on the CPU sees no GPU, unless the process is the caller's, who may want one later."""
+    gpus = count_gpus(required=settings.trainer.device == "cuda") if _asks_for_gpu(settings) else 0
+    if not gpus and not trains_in_calling_process():
+        os.environ.update(_NO_GPUS)
+        if torch.cuda.device_count():  # The parent had started CUDA, so torch remembers the count.
+            torch.cuda.device_count = lambda: 0
+    return Device(gpus)
+
+
+@contextlib.contextmanager
+def gpus_hidden() -> Iterator[None]:
+    before = {name: os.environ[name] for name in _NO_GPUS if name in os.environ}
+    os.environ.update(_NO_GPUS)
+    try:
+        yield
+    finally:
+        for name in _NO_GPUS:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def obstacle_to_forks(settings: Settings) -> str | None:
+    """What this process has done, if a process forked from it could not train."""
+
+    def attempt() -> str | None:
+        if _asks_for_gpu(settings):
+            if _is_due_to_fork(_start_cuda()[1]):
+                return "used CUDA or called backward()"
+        else:
+            os.environ.update(_NO_GPUS)
+        with torch.inference_mode(False):
+            torch.zeros((), requires_grad=True, device=CPU).backward()  # type: ignore[no-untyped-call]
+        return None
+
+    try:
+        return isolated(attempt, may_take_long=True)
+    except ChildFailed as error:  # The supervisor meets and reports any other cause.
+        return "called backward()" if _is_due_to_fork(error.failure.cause) else None
+
+
+def _is_due_to_fork(cause: str) -> bool:
+    return any(sign in cause for sign in _TORCH_REFUSES_THE_FORK)
+
+
+def _asks_for_gpu(settings: Settings) -> bool:
     wanted, target = settings.trainer.device, settings.strategy.spec.get("_target_")
     if wanted == "cpu" or not target:
-        return Device()
+        return False
+    keep_cuda_forkable()
     if not getattr(targets.locate(target, "strategy._target_"), "can_use_gpu", False):
         if wanted == "auto":
-            return Device()
+            return False
         raise ConfigError(
             f"strategy={settings.choices['strategy']} trains on CPU cores. For trainer.device=cuda, "
             "use strategy=single or prefetch on one GPU, or strategy=ddp_gpu on several."
         )
-    keep_cuda_forkable()
-    return Device(count_gpus(required=wanted == "cuda"))
+    return True
 
 
 def keep_cuda_forkable() -> None:
@@ -87,13 +137,12 @@ def keep_cuda_forkable() -> None:
 
 
 def count_gpus(*, required: bool) -> int:
-    """The GPUs that a process forked from this one can use."""
+    """The GPUs that the ranks can use."""
     count, obstacle = isolated(_start_cuda, may_take_long=True)
-    if any(sign in obstacle for sign in _SIGNS_OF_AN_EARLIER_START):
+    if _is_due_to_fork(obstacle):
         raise ConfigError(
-            "CUDA was started before the workers were forked, so they cannot use it. Train from the command line, "
-            "or from a program that has not yet used CUDA, torch.cuda.is_available() or backward(), "
-            "and build model and data on the CPU."
+            "CUDA was started before the workers were forked, so they cannot use it. Build model and data on the "
+            "CPU, and leave CUDA and backward() alone when your modules are imported."
         )
     if required and not count:
         raise ConfigError(

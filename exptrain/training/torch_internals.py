@@ -1,13 +1,16 @@
 """The private names of torch that training needs. Outside speedups/, no other module uses any."""
 
+import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
+from torch.optim import Optimizer
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GRAPH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
 
 
 def is_batch_norm(layer: nn.Module) -> bool:
@@ -33,6 +36,19 @@ def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
 def writes_to(value: object) -> int:
     """How often a tensor has been changed in place."""
     return getattr(value, "_version", 0)
+
+
+@contextlib.contextmanager
+def optimizers_leave_gpus_alone() -> Iterator[None]:
+    """Adam and its kin ask at each step whether a CUDA graph is being captured, which starts CUDA."""
+    checks = {name: vars(Optimizer)[name] for name in _GRAPH_CHECKS if name in vars(Optimizer)}
+    for name in checks:
+        setattr(Optimizer, name, lambda _: None)
+    try:
+        yield
+    finally:
+        for name, check in checks.items():
+            setattr(Optimizer, name, check)
 
 
 def has_loaded_dynamo() -> bool:

@@ -29,12 +29,13 @@ def test_a_gpu_that_cannot_be_had_is_refused(word, advice):
     assert advice in refusal(*own(), *word.split())
 
 
-def test_a_program_that_has_started_cuda_is_told_so(monkeypatch):
-    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    torch.cuda.is_available()
-    expected = "before the workers were forked" if torch.version.cuda else "not compiled with CUDA"
-    assert expected in refusal(*own(), "trainer.device=auto")
+def test_a_model_that_starts_cuda_as_it_is_built_is_refused(one_simulated_gpu, monkeypatch):
+    def starting_cuda():
+        device._start_cuda = lambda: (0, "torch says: Cannot re-initialize CUDA in forked subprocess.")
+        return mine.Net()
+
+    monkeypatch.setattr(mine, "starting_cuda", starting_cuda, raising=False)
+    assert "before the workers were forked" in refusal(*own("starting_cuda"), CUDA)
 
 
 def test_a_model_that_is_not_on_the_cpu_is_refused():

@@ -52,6 +52,11 @@ def test_dropout_in_mixed_precision_learns_and_resumes_to_the_same_bits():
     assert unbroken.summary["val"]["accuracy"] > 0.8
 
 
-def test_a_program_that_has_started_cuda_is_told_so():
-    done = python("-c", "import exptrain, torch; torch.ones(1).cuda(); exptrain.train('trainer.device=cuda')")
-    assert "CUDA was started before the workers were forked" in done.stderr
+def test_a_stacked_lstm_with_dropout_resumes_to_the_same_bits():
+    """cuDNN's dropout between the layers has a state that no checkpoint holds. Seeding each step makes it anew."""
+    words = ["model=rnn", "model.layers=3", "model.dropout=0.3", "trainer.batch_size=16", "tracking.enabled=false"]
+    words += ["data=custom", "data.train._target_=tests.training.gpu_machine.Sequences"]
+    unbroken = on_gpu(*words, "trainer.max_steps=14", folder="unbroken")
+    on_gpu(*words, "trainer.max_steps=8")
+    assert_close(on_gpu("resume", "run", "trainer.max_steps=14").weights(), unbroken.weights(), 0)
+    assert (unbroken.summary["device"], unbroken.summary["steps"]) == ("cuda", 14)
