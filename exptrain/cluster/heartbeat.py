@@ -20,7 +20,11 @@ _LEFT = -1
 
 
 class Heartbeat:
-    def __init__(self, store: RendezvousStore, names: list[str], index: int, timeout: float) -> None:
+    def __init__(
+        self, store: RendezvousStore, names: list[str], index: int, timeout: float, *, outlasts_leader: bool
+    ) -> None:
+        """With `outlasts_leader`, `close` waits until the leader has written and uploaded the run, or is lost."""
+        self._outlasts_leader = outlasts_leader and index > 0
         self._store, self._names, self._index, self._timeout = store, names, index, timeout
         self._end: End | None = None
         store.set(f"beat/{index}", 0)
@@ -36,11 +40,14 @@ class Heartbeat:
             message = self._child.receive()
             lost = End(1, f"lost {self._store.address}, the host with the rendezvous")
             self._end = lost if isinstance(message, Failure) else message
+            self._outlasts_leader &= self._end is not lost
         return self._end
 
     def close(self) -> None:
         self._child.send("leave")
-        seconds = _SUSPICIOUS_SECONDS + CLOSING_SECONDS
+        seconds = (
+            None if self._outlasts_leader else _SUSPICIOUS_SECONDS + CLOSING_SECONDS
+        )  # Its alarm bounds each beat.
         while self._child.channel.connection.poll(seconds) and isinstance(self._child.receive(), End):
             pass
         self._child.kill()
@@ -57,6 +64,8 @@ class Heartbeat:
             signal.setitimer(signal.ITIMER_REAL, timeout + CLOSING_SECONDS)  # Ends us if the store does not answer.
             message = runner.receive() if runner.connection.poll(_BEAT_SECONDS) else None
             if message == "leave":
+                if self._outlasts_leader:
+                    self._wait_for_leader(timeout, *last[0])
                 break
             if message == "suspect":
                 timeout = _SUSPICIOUS_SECONDS
@@ -74,3 +83,10 @@ class Heartbeat:
         with contextlib.suppress(RuntimeError):
             store.set(f"beat/{self._index}", _LEFT)
             store.linger("left", len(self._names))
+
+    def _wait_for_leader(self, timeout: float, count: int, since: float) -> None:
+        while count != _LEFT and time.monotonic() - since < timeout:
+            signal.setitimer(signal.ITIMER_REAL, timeout + CLOSING_SECONDS)
+            time.sleep(_BEAT_SECONDS)
+            if count != (count := self._store.get_or_none("beat/0") or 0):
+                since = time.monotonic()

@@ -33,7 +33,7 @@ class LauncherEnvironment:
             agent = Path(os.environ.get("TORCHELASTIC_ERROR_FILE") or f"/{os.getppid()}/x/x/x").parents[2]
             return cls("torchrun", *ranks, job, is_restart, str(agent))
         # A batch script has SLURM_NTASKS too, but only the tasks of a step were started together.
-        if (tasks := slurm.variable("STEP_NUM_TASKS", 1)) > 1:
+        if (tasks := slurm.variable("STEP_NUM_TASKS", 1)) > 1 and not slurm.is_at_a_prompt():
             ranks = slurm.variable("PROCID"), tasks, slurm.variable("NODEID"), slurm.variable("STEP_NUM_NODES", 1)
             return cls("srun", *ranks, job, slurm.variable("RESTART_COUNT") > 0)
         return cls(slurm_job=job, is_restart=is_restart)

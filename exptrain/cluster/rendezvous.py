@@ -5,8 +5,9 @@ import io
 import ipaddress
 import os
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 import psutil
@@ -17,8 +18,10 @@ from exptrain.cluster.heartbeat import Heartbeat
 from exptrain.cluster.hosts import End, Hosts
 from exptrain.cluster.launcher_environment import LauncherEnvironment
 from exptrain.cluster.store import RendezvousStore
+from exptrain.cluster.waiting_room import WaitingRoom, wait_until_closed
 from exptrain.config.changes import difference_between_hosts, paths_in
 from exptrain.errors import ConfigError, ExptrainError
+from exptrain.system import slurm
 from exptrain.system.cores import allowed_cores
 
 T = TypeVar("T")
@@ -37,6 +40,11 @@ class ProcessInfo:
     config: dict[str, Any] | None
     paths: list[str]
     error: str
+    waiting_port: int
+    gpus: list[str]
+    """Those that this process sees, of the `gpus_on_node` that its Slurm step has."""
+    gpus_on_node: int
+    uses_gpus: bool
 
     def __str__(self) -> str:
         return f"host {self.name} ({self.address})"
@@ -44,24 +52,44 @@ class ProcessInfo:
 
 class Rendezvous:
     def __init__(
-        self, env: LauncherEnvironment, config: dict[str, Any] | None, timeout: float, has_folder: bool, error: str = ""
+        self,
+        env: LauncherEnvironment,
+        config: dict[str, Any] | None,
+        timeout: float,
+        has_folder: bool,
+        error: str = "",
+        uses_gpus: bool = False,
     ) -> None:
         """If any process brings an `error` or a different config, this raises in all of them."""
         self.store = store = RendezvousStore(env, timeout)
+        self._is_srun, self._room = env.launcher == "srun", WaitingRoom()
         place = env.host, socket.gethostname(), _own_address_towards(store.address), allowed_cores()
-        info = ProcessInfo(*place, has_folder, _holds_rendezvous(env), config, paths_in(config or {}), error)
-        infos = [ProcessInfo(**fields) for fields in store.join(asdict(info))]
-        self.on_this_host = [info for info in infos if info.host == env.host]
+        brought = config, paths_in(config or {}), error
+        gpus = slurm.visible_gpus(), slurm.variable("GPUS_ON_NODE"), uses_gpus and self._is_srun
+        info = ProcessInfo(*place, has_folder, _holds_rendezvous(env), *brought, self._room.port, *gpus)
+        infos = apart_by_gpus([ProcessInfo(**fields) for fields in store.join(asdict(info))])
+        host = infos[env.rank].host
+        self.on_this_host = [info for info in infos if info.host == host]
         self.is_first_on_host = infos[env.rank] is self.on_this_host[0]
         # A run cannot survive the loss of the host with the rendezvous anyway, so a new folder is safest there.
         firsts = {info.host: info for info in reversed(infos)}.values()
         self.hosts = sorted(firsts, key=lambda info: (not info.has_folder, not info.holds_rendezvous, info.host))
-        self.index = [info.host for info in self.hosts].index(env.host)
+        self.index = [info.host for info in self.hosts].index(host)
         self.leader = self.hosts[0]
         for rank, info in enumerate(infos):
             if info.error:
                 raise ConfigError(info.error if error else f"On {info}: {info.error}")
             self._refuse_other_config(info, rank)
+
+    def close(self) -> None:
+        self._room.close()
+        self.store.close()
+
+    def stand_by(self) -> None:
+        """For a process that is not the first on its host. torchrun lets it exit."""
+        self.close()
+        if self._is_srun:
+            wait_until_closed(self.on_this_host[0].waiting_port)
 
     def _refuse_other_config(self, info: ProcessInfo, rank: int) -> None:
         if not (info.config and self.leader.config):
@@ -83,7 +111,8 @@ class Rendezvous:
         timeout = self.leader.config["trainer"]["timeout"] if self.leader.config else 0
         silence = min(max(timeout, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or self._interface()
-        with contextlib.closing(Heartbeat(self.store, names, self.index, silence)) as heartbeat:
+        heartbeat = Heartbeat(self.store, names, self.index, silence, outlasts_leader=self._is_srun)
+        with contextlib.closing(heartbeat):
             hosts = MultiHost(self.store, heartbeat, workers)
             hosts.index, hosts.names, hosts.interface = self.index, names, interface
             try:
@@ -135,6 +164,20 @@ class MultiHost(Hosts):
 
     def heard_end(self, *, suspicious: bool = False) -> End | None:
         return self._heartbeat.poll(suspicious=suspicious)
+
+
+def apart_by_gpus(infos: list[ProcessInfo]) -> list[ProcessInfo]:
+    """A task with GPUs of its own counts as a host, since workers get only the GPUs of the task that forks them."""
+    if not any(info.uses_gpus for info in infos):
+        return infos
+    seen = Counter(info.host for info in infos for _ in info.gpus)
+    hosts: dict[tuple[int, int | str], int] = {}
+    apart = []
+    for rank, info in enumerate(infos):
+        shares_none = info.gpus and seen[info.host] <= info.gpus_on_node
+        host = hosts.setdefault((info.host, rank if shares_none else ",".join(info.gpus)), len(hosts))
+        apart.append(replace(info, host=host, name=f"{info.name}, task {rank}"))
+    return apart
 
 
 def _own_address_towards(address: str) -> str:

@@ -1,6 +1,6 @@
 """A run that torchrun or srun started as several processes.
 
-One process on each host stays and forks that host's workers; the others exit. The leader has the run's folder.
+One process on each host forks that host's workers; the others have nothing to do. The leader has the run's folder.
 """
 
 import contextlib
@@ -42,9 +42,12 @@ def run_on_hosts(
         return lead(Hosts(1 if env.launcher == "torchrun" else None))
     own = config if isinstance(config, Config) else None
     timeout = max(own.settings.trainer.timeout, _MIN_TIMEOUT) if own else _DEFAULT_TIMEOUT
-    rendezvous = _rendezvous(env, own.stored if own else None, timeout, has_folder=has_folder)
-    with contextlib.closing(rendezvous.store):
+    uses_gpus = bool(own and own.settings.trainer.device != "cpu" and _strategy_declares(own, "can_use_gpu"))
+    rendezvous = _rendezvous(env, own.stored if own else None, timeout, has_folder=has_folder, uses_gpus=uses_gpus)
+    with contextlib.closing(rendezvous):
         if not rendezvous.is_first_on_host:
+            with Signals():  # A signal to the whole step must not end this task before the checkpoint is saved.
+                rendezvous.stand_by()
             return {"status": "joined"}
         tasks = rendezvous.on_this_host
         workers = len(tasks) if env.launcher == "torchrun" else None
@@ -59,7 +62,7 @@ def run_on_hosts(
 def launcher_environment_for(config: Config) -> LauncherEnvironment:
     """With a strategy of one process, each of srun's tasks trains its own run, as any other program would."""
     env = LauncherEnvironment.read()
-    if env.launcher == "srun" and _is_one_process(config):
+    if env.launcher == "srun" and _strategy_declares(config, "one_process"):
         if env.rank == 0:
             print("Each of srun's tasks trains a run of its own. +strategy=ddp_cpu joins them.", file=sys.stderr)
         return dataclasses.replace(env, launcher="", rank=0, size=1, slurm_job=f"{env.slurm_job}/{env.rank}")
@@ -78,10 +81,10 @@ def config_errors_shared() -> Iterator[None]:
         raise
 
 
-def _is_one_process(config: Config) -> bool:
+def _strategy_declares(config: Config, name: str) -> bool:
     os.environ.setdefault(*_QUIET_TORCH)
     with contextlib.suppress(ConfigError):  # The supervisor reports a bad target, to all hosts.
-        return targets.strategy_declares(config.settings, "one_process")
+        return targets.strategy_declares(config.settings, name)
     return False
 
 

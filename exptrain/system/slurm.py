@@ -48,6 +48,25 @@ def variable(name: str, default: int = 0) -> int:
     return int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else default
 
 
+def is_at_a_prompt() -> bool:
+    """Whether this command was typed into `srun --pty bash`, and so runs in one of the step's tasks alone.
+
+    The task that has the terminal leads a session, and its shell gives each command a process group of its own.
+    A step that is started from that shell inherits the variable, but none of its tasks leads a session.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        return os.getsid(task := variable("TASK_PID")) == task != os.getpgrp()
+    except OSError:  # A container that was started at the prompt hides the task.
+        return True
+
+
+def visible_gpus() -> list[str]:
+    """Where control groups confine each task to its own GPUs, those of every task are numbered from 0."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+
+
 def allocated_cores(tasks: int) -> float:
     """For `tasks` tasks on this node. Outside a job there is no limit."""
     return variable("CPUS_PER_TASK") * tasks or variable("CPUS_ON_NODE") or math.inf

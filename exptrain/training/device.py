@@ -13,6 +13,7 @@ from exptrain.config import targets
 from exptrain.config.settings import Settings
 from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
+from exptrain.system import slurm
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated, trains_in_calling_process
 
@@ -32,6 +33,7 @@ class Device:
     def take_gpu(self, index: int) -> None:
         if index >= self.gpus:
             raise ConfigError(f"Each rank needs a GPU of its own, and this host has {self.gpus}. Start fewer here.")
+        index = (index + slurm.variable("LOCALID")) % self.gpus  # Tasks that each train a run may see the same GPUs.
         self.current, self.type = torch.device("cuda", index), "cuda"
         torch.cuda.set_device(index)
         torch.backends.cudnn.deterministic = True

@@ -36,6 +36,7 @@ MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+GresTypes=gpu
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
@@ -85,12 +86,15 @@ def running_slurm():
         hosts = dict(zip(("login", *NODES), cleanup.enter_context(network(1 + len(NODES))), strict=True))
         home = Path(scratch)
         slurm = Slurm(home, hosts["login"])
-        nodes = "\n".join(f"NodeName={name} NodeAddr={hosts[name].address} CPUs={CORES}" for name in NODES)
+        nodes = "\n".join(f"NodeName={name} NodeAddr={hosts[name].address} CPUs={CORES} Gres=gpu:2" for name in NODES)
         (home / "slurm.conf").write_text(_CONFIG.format(home=home, login=hosts["login"].address, nodes=nodes))
         # No cgroup is used, but slurmd would look for a mounted one to tell the version.
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         for name in NODES:
             (home / name).mkdir()
+        (home / "gpu0").symlink_to("/dev/null")  # Slurm knows a GPU by its device file, and any device will do.
+        (home / "gpu1").symlink_to("/dev/zero")
+        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-1]\n")
         names = "".join(f"{host.address} {name}\n" for name, host in hosts.items())
         (home / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         (home / "munge.key").write_bytes(os.urandom(128))

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from exptrain.cluster.launcher_environment import LauncherEnvironment
+from exptrain.cluster.rendezvous import ProcessInfo, apart_by_gpus
 from exptrain.system.slurm import first_node
 from tests import mine, plain
 from tests.cluster.jobs import home, outputs, runs_of, statuses, tasks
@@ -29,6 +30,22 @@ def test_the_first_node_of_a_list(nodes, first):
 def test_a_batch_script_with_several_tasks_is_one_process(monkeypatch):
     monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "3", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"})
     assert LauncherEnvironment.read().size == 1
+
+
+@pytest.mark.parametrize(
+    ("seen", "on_node", "uses_gpus", "expected"),
+    [
+        (["0", "0"], 2, True, [0, 1]),  # Control groups number each task's GPUs from 0.
+        (["01", "23"], 4, True, [0, 1]),
+        (["01", "01"], 2, True, [0, 0]),
+        (["0", "0", "1", "1"], 2, True, [0, 0, 1, 1]),
+        (["", ""], 2, True, [0, 0]),
+        (["0", "1"], 2, False, [0, 0]),
+    ],
+)
+def test_tasks_with_gpus_of_their_own_are_hosts_of_their_own(seen, on_node, uses_gpus, expected):
+    infos = [ProcessInfo(0, "n", "", [], False, False, None, [], "", 0, list(one), on_node, uses_gpus) for one in seen]
+    assert [info.host for info in apart_by_gpus(infos)] == expected
 
 
 @needs_namespaces

@@ -1,5 +1,7 @@
 import json
 import os
+import pty
+import shlex
 import shutil
 import signal
 import subprocess
@@ -10,14 +12,17 @@ import pytest
 from mlflow import MlflowClient
 
 from exptrain.system.cores import granted_cores
-from tests import mine
+from tests import mine, plain
+from tests.cluster.in_a_task import WAIT_TIME
 from tests.cluster.network import needs_namespaces
 from tests.cluster.slurm import needs_slurm, running_slurm
 from tests.harness import Run, assert_close, own, train, wait_until
+from tests.training.test_mock_gpu import ON_GPU, needs_gpu_mock
 
 pytestmark = [needs_namespaces, needs_slurm]
 
 SUBMIT = ["-m", "hydra/launcher=slurm", "hydra.sweep.dir=sweep"]
+IN_A_TASK = [sys.executable, "-m", "tests.cluster.in_a_task"]
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +68,43 @@ def test_a_run_on_two_nodes_equals_one_process(slurm, how):
     run = Run("sweep/0")
     assert run.summary["workers"] == 2 * min(granted_cores(), 2)
     assert_close(run.weights(), train(*words, "strategy=single", "strategy.workers=1").weights())
+
+
+def test_a_command_at_an_interactive_prompt_trains_alone_and_a_step_from_there_is_joined(slurm):
+    command = shlex.join([sys.executable, "-m", "exptrain", *own(), "+strategy=ddp_cpu", "hydra.run.dir=run"])
+    size = "from exptrain.cluster.launcher_environment import LauncherEnvironment as L; print(L.read().size)"
+    step = shlex.join(["srun", "--overlap", "--input=none", "--output=size%t", sys.executable, "-c", size])
+    Path("typed").write_text(f"{command} > log 2>&1\n{step}\n")
+    keyboard, terminal = pty.openpty()
+    shell = slurm.start("srun", "-N1", "-n2", "--pty", "bash", "--norc", stdin=terminal, stdout=terminal)
+    os.write(keyboard, b". typed; exit\n")
+    assert shell.wait(120) == 0
+    os.close(keyboard)
+    os.close(terminal)
+    assert Run("run").summary["status"] == "finished", Path("log").read_text()
+    assert [Path(f"size{task}").read_text() for task in range(2)] == ["2\n"] * 2
+
+
+def test_no_task_ends_so_early_that_slurm_kills_the_leader(slurm):
+    """Of the three tasks one has nothing to do, and one is done with the last step."""
+    words = [*own(), "+strategy=ddp_cpu", "hydra.run.dir=run"]
+    slurm.run("srun", "-N2", "-n3", f"--wait={WAIT_TIME}", *IN_A_TASK, "slow_ending", *words)
+    assert (Run("run").summary["status"], Run("run").summary["hosts"]) == ("finished", 2)
+
+
+@needs_gpu_mock
+@pytest.mark.parametrize(
+    ("gpus", "strategy", "runs"),
+    [("--gpus-per-task=1", "ddp_gpu", 1), pytest.param("--gpus=2", "single", 2, marks=pytest.mark.thorough)],
+)
+def test_the_tasks_of_a_node_use_all_its_gpus(slurm, gpus, strategy, runs):
+    words = [*own(), f"+strategy={strategy}", "trainer.device=cuda"]
+    slurm.run(ON_GPU, "srun", "-N1", "-n2", gpus, *IN_A_TASK, "gpus_that_do_not_compute", *words)
+    assert sorted(note["gpu"] for note in mine.notes("gpus")) == ["0", "1"]
+    summaries = list(Path("outputs").rglob("summary.json"))
+    assert len(summaries) == runs
+    for summary in summaries:
+        assert_close(Run(summary.parent).weights(), plain.fit(plain.fresh(mine.Net), mine.Points()))
 
 
 def test_a_strategy_for_one_host_is_not_submitted_to_two(slurm):
