@@ -41,8 +41,8 @@ from exptrain.tracking.tracker import Tracker
 
 _POLL_SECONDS = 0.1
 _TRAINS_HERE = (
-    "This program has {}, after which torch cannot train in a forked process. The run trains in this process, as one "
-    "worker. For several workers, restart the program or kernel and call exptrain.train first, or use the command line."
+    "This program has {}, so its forked workers could not train. The run trains in this process, as one worker. "
+    "For several workers, restart the program or kernel and call exptrain.train first, or use the command line."
 )
 
 

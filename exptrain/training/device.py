@@ -111,6 +111,8 @@ def obstacle_to_forks(settings: Settings) -> str | None:
     try:
         return isolated(attempt, may_take_long=True)
     except ChildFailed as error:  # The supervisor meets and reports any other cause.
+        if error.failure.death:  # macOS aborts some children of a process that has threads.
+            return "started threads or libraries that a fork does not survive"
         return "called backward()" if _is_due_to_fork(error.failure.cause) else None
 
 

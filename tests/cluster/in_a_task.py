@@ -32,7 +32,7 @@ def gpus_that_do_not_compute():
         device.current, device.type = torch.device("cpu"), "cpu"
 
     torch.cuda.set_device, torch.cuda.Stream, Device.take_gpu = note_gpu, object, take_and_stay_on_cpu
-    torch.cuda.device_count = lambda: len(slurm.visible_gpus())  # The mock's driver always counts one.
+    torch.cuda.init = lambda: None  # The mock lists the visible GPUs, but once it is started it has only one.
     dist.new_group = lambda **options: new_group(**options | {"backend": "gloo"})
     runner.draw_curves = lambda *_: None
 

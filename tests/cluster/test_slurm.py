@@ -85,6 +85,7 @@ def test_a_command_at_an_interactive_prompt_trains_alone_and_a_step_from_there_i
     assert [Path(f"size{task}").read_text() for task in range(2)] == ["2\n"] * 2
 
 
+@pytest.mark.thorough
 def test_no_task_ends_so_early_that_slurm_kills_the_leader(slurm):
     """Of the three tasks one has nothing to do, and one is done with the last step."""
     words = [*own(), "+strategy=ddp_cpu", "hydra.run.dir=run"]

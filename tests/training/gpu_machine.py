@@ -1,9 +1,11 @@
 """What people do on a machine that has a GPU, be it real or a mock. The cases need a fresh interpreter:
 
-python -m tests.training.gpu_machine CASE…
+python -m tests.training.gpu_machine CASE…         # one after the other
+python -m tests.training.gpu_machine apart CASE…   # each in a process and a folder of its own
 """
 
 import copy
+import multiprocessing
 import os
 import random
 import signal
@@ -232,8 +234,25 @@ def use_the_gpu():
     assert weight.grad.tolist() == [4, 4, 4]
 
 
+def apart(cases):
+    def in_own_folder(case):
+        Path(case).mkdir()
+        os.chdir(case)
+        os.environ["FAKE_GPU_LOG"] = str(Path("gpu.log").absolute())
+        globals()[case]()
+
+    for case in cases:
+        process = multiprocessing.get_context("fork").Process(target=in_own_folder, args=(case,))
+        process.start()
+        process.join()
+        assert process.exitcode == 0, case
+
+
 if __name__ == "__main__":
     with gpus_hidden():
         load_dynamo()  # Or each run would import it anew.
-    for case in sys.argv[1:]:
-        globals()[case]()
+    if sys.argv[1] == "apart":
+        apart(sys.argv[2:])
+    else:
+        for case in sys.argv[1:]:
+            globals()[case]()

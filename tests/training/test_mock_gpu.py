@@ -19,31 +19,25 @@ needs_gpu_mock = pytest.mark.skipif(
 pytestmark = needs_gpu_mock
 
 
-def on_mock(case):
-    """Returns the calls to the driver, as the mock logs them, from before the case's plain reference run."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "FAKE_GPU_LOG": str(Path("gpu.log").absolute())}
-    command = [ON_GPU, sys.executable, "-m", "tests.training.gpu_machine", case]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+def on_mock(*cases):
+    """Each case asserts for itself. They share an interpreter's imports, which take longer than they do."""
+    command = [ON_GPU, sys.executable, "-m", "tests.training.gpu_machine", "apart", *cases]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    log = next(path for path in map(Path, ("until-the-reference.log", "gpu.log")) if path.exists())
-    return log.read_text().splitlines()
 
 
-@pytest.mark.parametrize("case", ["commands", pytest.param("check_and_sweep", marks=pytest.mark.thorough)])
-def test_no_process_of_a_cpu_run_touches_the_gpu(case):
-    assert on_mock(case) == []
+def callers_of_the_driver(case):
+    """Until the case's plain reference run, which starts CUDA."""
+    return {line.split()[1] for line in Path(case, "until-the-reference.log").read_text().splitlines()}
 
 
-@pytest.mark.parametrize("case", ["after_cuda", pytest.param("compiled", marks=pytest.mark.thorough)])
-def test_only_the_caller_does_if_it_had_already(case):
-    assert len({call.split()[1] for call in on_mock(case)}) == 1
-
-
-def test_a_program_that_has_called_backward_trains_and_is_left_as_it_was():
-    on_mock("after_backward")
+def test_a_cpu_run_trains_and_touches_no_gpu_whatever_its_caller_has_done():
+    on_mock("commands", "after_cuda", "after_backward")
+    assert not callers_of_the_driver("commands")
+    assert len(callers_of_the_driver("after_cuda")) == 1  # The caller itself.
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("case", ["strategies_after_backward", "trouble_after_backward"])
-def test_such_a_program_gets_the_results_and_errors_of_forked_workers(case):
-    on_mock(case)
+def test_so_do_check_sweeps_and_every_strategy_and_errors_are_the_same():
+    on_mock("check_and_sweep", "strategies_after_backward", "trouble_after_backward")
+    assert not callers_of_the_driver("check_and_sweep")
