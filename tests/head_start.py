@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from exptrain.data.loading.generators import generators_of
 from exptrain.system.files import write_atomically
-from exptrain.system.process import c_function
+from exptrain.system.operating_system import c_function
 from exptrain.tracking import store
 
 _MODULES = (

@@ -1,12 +1,10 @@
 """`strategy=auto` and `trainer.precision=auto`: the only choices that are made by timing."""
 
-import contextlib
 import dataclasses
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from exptrain.launch.probe import Timing, timed
@@ -14,6 +12,7 @@ from exptrain.strategies.synchronous import Synchronous
 from exptrain.system.cores import granted_cores
 from exptrain.system.failure import ChildFailed
 from exptrain.system.flags import StopFlag
+from exptrain.system.operating_system import processor_facts
 from exptrain.system.process import isolated
 from exptrain.training.job import Compiling, Coupling, Job
 from exptrain.training.prepare.trial import draws_random_numbers
@@ -162,9 +161,7 @@ def fastest_precision(job: Job, stop: StopFlag) -> tuple[str, str]:
 
 
 def has_bf16() -> bool:
-    with contextlib.suppress(OSError):
-        return not _BF16_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
+    return not _BF16_FLAGS.isdisjoint(processor_facts().split())
 
 
 def _timed(job: Job, stop: StopFlag, layout: WorkerLayout) -> Timing:

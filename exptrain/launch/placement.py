@@ -1,6 +1,5 @@
 """How many processes and threads a run gets, where they run, and how they reach each other."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ from exptrain.cluster.hosts import Hosts
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
 from exptrain.system import cores
-from exptrain.system.process import c_function, trains_in_calling_process
+from exptrain.system.operating_system import keep_freed_memory, pin_to
+from exptrain.system.process import trains_in_calling_process
 from exptrain.world.base import World
 from exptrain.world.gloo import GlooWorld
 from exptrain.world.network import NetworkWorld, TwoLevelWorld
 from exptrain.world.shm import SharedMemoryWorld
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -39,22 +37,19 @@ class Placement:
         each = len(self.pinned) // self.ranks
         ours = self.pinned[rank * each : (rank + 1) * each]
         if chosen := ours[self.threads :] if loaders else ours[: self.threads]:
-            os.sched_setaffinity(0, chosen)
+            pin_to(chosen)
 
     def give_cores_to_first_rank(self, rank: int) -> None:
         if rank == 0:
             if self.pinned:
-                os.sched_setaffinity(0, self.pinned)
+                pin_to(self.pinned)
             torch.set_num_threads(min(self.ranks * self.threads, self.granted))
 
     def start_rank(self, rank: int) -> None:
         self.pin(rank)
         torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
         torch.set_num_threads(self.threads)
-        if mallopt := c_function("mallopt"):
-            # glibc would give large tensors back to the system after each step, and fault them in again.
-            mallopt(_M_MMAP_MAX, 0)
-            mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+        keep_freed_memory()
 
 
 def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:

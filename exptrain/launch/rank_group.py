@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +31,7 @@ from exptrain.system.process import (
     with_messages,
 )
 from exptrain.training.job import Job
-from exptrain.training.speedups.compiled.choice import compiler
+from exptrain.training.speedups.compiled.choice import missing_for_step
 from exptrain.training.speedups.compiled.gradients import Programs
 from exptrain.training.worker import Worker
 
@@ -86,10 +85,8 @@ class RankGroup:
 
     def _compile(self) -> tuple[Programs | None, list[str]]:
         """Before any memory is shared, since the trial that compares it with eager code may write to the model."""
-        if trains_in_calling_process():
-            return None, ["The step is not compiled: that needs forked processes."]
-        if not shutil.which(compiler()):
-            return None, ["The step is not compiled: that needs a C++ compiler, as g++ or in CXX."]
+        if missing := missing_for_step():
+            return None, [f"The step is not compiled: that needs {missing}."]
         try:
             from exptrain.training.speedups.compiled.prepare import compile_step  # Dynamo takes seconds to import.
         except OSError as error:  # It makes its cache as it is imported.

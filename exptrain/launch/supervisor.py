@@ -83,7 +83,7 @@ class Supervisor:
         self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
         """What was left to exptrain to choose. A run that resumes keeps it."""
         self._job = self._with_compiling(self._with_precision(self._job))
-        if self._job.compiling.batch_sizes and not trains_in_calling_process():
+        if self._job.compiling.batch_sizes and not choice.missing_for_step():
             say("Compiling the step, which takes 20 s or more unless an earlier run has done it.")
         self._job = self._with_layout(self._job)
         # Where the number of learners followed the workers, it stays what it was.

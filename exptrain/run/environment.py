@@ -4,11 +4,11 @@ import contextlib
 import platform
 import subprocess
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 
 from exptrain.system.cores import granted_cores
+from exptrain.system.operating_system import processor_facts
 
 _PACKAGES = ("exptrain", "torch", "torchvision", "numpy", "hydra-core", "omegaconf", "mlflow")
 
@@ -37,8 +37,7 @@ def _git(*arguments: str) -> str:
 
 
 def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    for line in processor_facts().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
     return platform.machine()

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from exptrain.system.operating_system import CGROUP_MEMBERSHIP, CGROUPS
 
 
-def cgroup_folders(controller: str, root: Path = ROOT, membership: Path = MEMBERSHIP) -> Iterator[Path]:
+def cgroup_folders(controller: str, root: Path = CGROUPS, membership: Path = CGROUP_MEMBERSHIP) -> Iterator[Path]:
     """Our control group and those above it, in version 1 and 2. Any of them may set a limit."""
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from filelock import BaseFileLock, FileLock
 
 from exptrain.system import cgroups, slurm
+from exptrain.system.operating_system import CAN_PIN, CGROUP_MEMBERSHIP, CGROUPS, CORE_TOPOLOGY, affinity, pin_to
 
-_TOPOLOGY = Path("/sys/devices/system/cpu")
 _limit: ContextVar[float] = ContextVar("limit", default=math.inf)
 _tasks: ContextVar[int] = ContextVar("tasks", default=1)
 _claims: list[BaseFileLock] = []  # A lock that is garbage-collected is released.
@@ -31,15 +31,14 @@ class Place(NamedTuple):
 
 def allowed_cores() -> list[int]:
     """The logical cores that we may run on: one of each physical core first, node by node, then hyperthreads."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return in_best_order(os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1)))
+    return in_best_order(affinity())
 
 
-def in_best_order(cores: set[int], topology: Path = _TOPOLOGY) -> list[int]:
+def in_best_order(cores: set[int], topology: Path = CORE_TOPOLOGY) -> list[int]:
     return [place.core for place in _places(cores, topology)]
 
 
-def in_teams(cores: set[int], size: int, topology: Path = _TOPOLOGY) -> list[int]:
+def in_teams(cores: set[int], size: int, topology: Path = CORE_TOPOLOGY) -> list[int]:
     """Orders the cores so that each team, the `size` consecutive cores of one rank, lies within one NUMA node.
 
     Linux puts a page on the node that first writes it. A rank is pinned before it allocates, so its memory is local.
@@ -81,16 +80,13 @@ def limit_cores(count: int) -> None:
 @contextlib.contextmanager
 def pooled_with_tasks(cores_of_tasks: list[list[int]]) -> Iterator[None]:
     """Takes over the cores of all the tasks that srun started on this host, ours among them."""
-    before = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    tasks = _tasks.set(len(cores_of_tasks))
-    if before:
-        os.sched_setaffinity(0, before.union(*cores_of_tasks))
+    before, tasks = affinity(), _tasks.set(len(cores_of_tasks))
+    pin_to(before.union(*cores_of_tasks))
     try:
         yield
     finally:
         _tasks.reset(tasks)
-        if before:
-            os.sched_setaffinity(0, before)
+        pin_to(before)
 
 
 def granted_cores() -> int:
@@ -98,7 +94,7 @@ def granted_cores() -> int:
     return max(int(min(len(allowed_cores()), cpu_quota(), _limit.get(), slurm.allocated_cores(_tasks.get()))), 1)
 
 
-def cpu_quota(root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> float:
+def cpu_quota(root: Path = CGROUPS, membership: Path = CGROUP_MEMBERSHIP) -> float:
     quotas = [math.inf]
     for folder in cgroups.cgroup_folders("cpu", root, membership):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -114,7 +110,7 @@ def claim(count: int, team: int = 1) -> list[int]:
     Under a CPU quota it also returns none: other containers, whose locks we cannot see, would pick the same cores.
     """
     cores = allowed_cores()
-    if not hasattr(os, "sched_setaffinity") or granted_cores() < len(cores):
+    if not CAN_PIN or granted_cores() < len(cores):
         return []
     held: dict[int, BaseFileLock] = {}
     for core in in_teams(set(cores), team):

@@ -4,7 +4,6 @@ Children are forked, so they share the parent's imports, data and anonymous shar
 """
 
 import contextlib
-import ctypes
 import fcntl
 import gc
 import io
@@ -12,7 +11,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,6 +23,7 @@ import psutil
 
 from exptrain.system import debugger
 from exptrain.system.failure import ChildFailed, Failure
+from exptrain.system.operating_system import Lifeline, release_openmp_threads
 
 T = TypeVar("T")
 
@@ -34,8 +33,6 @@ in_place_of_fork = ContextVar("in_place_of_fork", default=None)
 """Set while the calling process trains. It makes a context that undoes what a trial changes."""
 _children: ContextVar[list["Child"] | None] = ContextVar("children", default=None)
 
-_PR_SET_PDEATHSIG = 1
-_OMP_PAUSE_HARD = 2
 _LOOK_SECONDS = 0.25
 
 
@@ -76,7 +73,7 @@ class Child:
         self.name = name
         self.exit_code: int | None = None
         ours, theirs = Pipe()
-        parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
+        self._lifeline, on_sigterm = Lifeline(), signal.getsignal(signal.SIGTERM)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the child has its handler back.
         try:
             self.pid = _fork()
@@ -86,8 +83,9 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self.pid == 0:
             ours.close()
-            _run_child(name if sign_errors else "", work, theirs, parent)
+            _run_child(name if sign_errors else "", work, theirs, self._lifeline)
         theirs.close()
+        self._lifeline.hold_in_parent()
         self.channel = Channel(ours)
         if (children := _children.get()) is not None:
             children.append(self)
@@ -127,6 +125,7 @@ class Child:
             end_tree(self.pid)
             self._reap()
         self.channel.connection.close()
+        self._lifeline.let_go()
 
     def _reap(self) -> int:
         if self.exit_code is None:
@@ -250,25 +249,18 @@ def redirect_output(log: Path, redact: Callable[[str], str] | None = None) -> No
         sys.stdout = sys.stderr = _RedactedOutput(redact or str)
 
 
-def c_function(name: str) -> Any:
-    """A function of the C libraries that are loaded, or None on a system without it."""
-    return getattr(ctypes.CDLL(None), name, None)
-
-
 def _fork() -> int:
     _flush_output()
-    # GNU OpenMP would wait, in the child, for pool threads that were not forked. The pool regrows on demand.
-    if sys.platform == "linux" and (release_threads := c_function("omp_pause_resource_all")):
-        release_threads(_OMP_PAUSE_HARD)
+    release_openmp_threads()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's general warning on fork with threads.
         return os.fork()
 
 
-def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
+def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: Connection, life: Lifeline) -> NoReturn:
     channel = Channel(connection)
     try:
-        _die_with(parent)
+        life.hold_in_child()
         gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
         os.register_at_fork(after_in_child=connection.close)  # Otherwise the pipe would outlive us.
         _reopen_files()
@@ -283,20 +275,6 @@ def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: C
         while True:
             channel.receive()
     finally:
-        os._exit(1)
-
-
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if prctl := c_function("prctl"):
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    else:
-        threading.Thread(target=watch, daemon=True).start()
-    if os.getppid() != parent:
         os._exit(1)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import os
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from exptrain.system.flags import Pulse
+from exptrain.system.operating_system import LOOPBACK_INTERFACE, path_that_outlives_name
 from exptrain.world.base import World
 
 T = TypeVar("T")
 
 # The watchdog finds and names a stuck rank; gloo's own timeout would blame the ranks that wait for it.
 _NEVER = datetime.timedelta(days=20)
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Gloo(World):
@@ -91,8 +90,8 @@ class GlooWorld(Gloo):
 
     def join(self, rank: int, pulse: Pulse) -> None:
         super().join(rank, pulse)
-        # Later groups, such as NCCL's, open the store again, when only this descriptor still leads to it.
-        descriptor = os.open(self._rendezvous_file, os.O_RDWR | os.O_CREAT, 0o600)
-        path = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(self._rendezvous_file)
-        self._connect(dist.FileStore(path, self.size), LOOPBACK)
-        self._rendezvous_file.unlink(missing_ok=True)
+        # Later groups, such as NCCL's, open the store again.
+        lasting = path_that_outlives_name(self._rendezvous_file)
+        self._connect(dist.FileStore(lasting or str(self._rendezvous_file), self.size), LOOPBACK_INTERFACE)
+        if lasting:
+            self._rendezvous_file.unlink(missing_ok=True)

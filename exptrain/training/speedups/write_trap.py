@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from exptrain.system.operating_system import open_memory_file, open_page_map
 from exptrain.world.flat import FlatLayout
 
 # The top byte of a page's entry has the flags present (128), swapped (64) and shared with a file (32).
@@ -27,7 +28,7 @@ class WriteTrap:
     def __init__(self, named: Mapping[str, Tensor]) -> None:
         tensors = list(named.values())
         self.layout, dtype = FlatLayout(tensors), tensors[0].dtype
-        with open(os.memfd_create("exptrain"), "r+b") as file:  # noqa: PTH123
+        with open(open_memory_file(), "r+b") as file:  # noqa: PTH123
             file.truncate(max(self.layout.size, 1) * dtype.itemsize)
             shared, self._private = mmap.mmap(file.fileno(), 0), mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
         self.flat, seen = torch.frombuffer(shared, dtype=dtype), torch.frombuffer(self._private, dtype=dtype)
@@ -93,10 +94,10 @@ def is_available() -> bool:
         is_quiet = tensor.item() == before + 1 and not trap.is_sprung()
         tensor += 1
         return is_quiet and trap.is_sprung()
-    except (AttributeError, OSError):
+    except OSError:
         return False
 
 
 @functools.cache
 def _page_map(pid: int) -> int:
-    return os.open("/proc/self/pagemap", os.O_RDONLY)
+    return open_page_map()

@@ -10,7 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from exptrain.errors import ConfigError, suggest
-from exptrain.system.process import isolated
+from exptrain.system.operating_system import CAN_COMPILE_STEP
+from exptrain.system.process import isolated, trains_in_calling_process
 from exptrain.training.job import Compiling, Job
 from exptrain.training.length import RunLength
 from exptrain.training.prepare.trial import first_batch
@@ -38,6 +39,15 @@ class _Estimate(NamedTuple):
 
 def compiler() -> str:
     return os.environ.get("CXX", "g++")
+
+
+def missing_for_step() -> str | None:
+    """What compiling the whole step needs, and this run lacks."""
+    if not CAN_COMPILE_STEP:
+        return "Linux"
+    if trains_in_calling_process():
+        return "forked processes"
+    return None if shutil.which(compiler()) else "a C++ compiler, as g++ or in CXX"
 
 
 def choose(job: Job, strategy: Any) -> tuple[Compiling, list[str]]:

@@ -19,6 +19,7 @@ import torch
 from filelock import FileLock
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from exptrain.system.operating_system import processor_facts
 from exptrain.training.speedups.compiled import products
 from exptrain.training.speedups.compiled.backward import Joint, Recipe
 from exptrain.training.speedups.compiled.capture import Call
@@ -110,6 +111,6 @@ def _checksums(folder: Path) -> str:
 def _shelf() -> Path:
     """One for each processor, torch and version of this package, since a cache may be shared between machines."""
     sources = [file.read_bytes() for file in (Path(__file__).with_name(name) for name in _SOURCES)]
-    features = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
+    features = re.findall(r"^(?:flags|Features)\s*:.*", processor_facts(), re.MULTILINE)[:1]
     key = sources, features, torch.__version__, torch.version.git_version, os.environ.get("ATEN_CPU_CAPABILITY")
     return Path(cache_dir()) / "exptrain" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
