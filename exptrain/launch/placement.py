@@ -1,6 +1,5 @@
 """How many processes and threads a run gets, where they run, and how they reach each other."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ from exptrain.cluster.hosts import Hosts
 from exptrain.errors import ConfigError
 from exptrain.strategies.base import Strategy
 from exptrain.system import cores
-from exptrain.system.process import c_function
+from exptrain.system.operating_system import keep_freed_memory, pin_to
+from exptrain.system.process import trains_in_calling_process
 from exptrain.world.base import World
 from exptrain.world.gloo import GlooWorld
 from exptrain.world.network import NetworkWorld, TwoLevelWorld
 from exptrain.world.shm import SharedMemoryWorld
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -31,28 +29,27 @@ class Placement:
     counts: tuple[int, ...] = ()
     """The ranks of each host. The other fields are about this host."""
     notes: tuple[str, ...] = ()
+    wanted: int = 0
+    """In the calling process: how many ranks would have been forked."""
 
     def pin(self, rank: int, *, loaders: bool = False) -> None:
         """Keeps this process, and those that it starts, on the rank's cores or on those of its loaders."""
         each = len(self.pinned) // self.ranks
         ours = self.pinned[rank * each : (rank + 1) * each]
         if chosen := ours[self.threads :] if loaders else ours[: self.threads]:
-            os.sched_setaffinity(0, chosen)
+            pin_to(chosen)
 
     def give_cores_to_first_rank(self, rank: int) -> None:
         if rank == 0:
             if self.pinned:
-                os.sched_setaffinity(0, self.pinned)
+                pin_to(self.pinned)
             torch.set_num_threads(min(self.ranks * self.threads, self.granted))
 
     def start_rank(self, rank: int) -> None:
         self.pin(rank)
         torch.set_flush_denormal(True)  # Denormals are up to a hundred times slower, and below any model's notice.
         torch.set_num_threads(self.threads)
-        if mallopt := c_function("mallopt"):
-            # glibc would give large tensors back to the system after each step, and fault them in again.
-            mallopt(_M_MMAP_MAX, 0)
-            mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+        keep_freed_memory()
 
 
 def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
@@ -68,6 +65,8 @@ def place(strategy: Strategy, hosts: Hosts | None = None) -> Placement:
     offers, were_named = zip(*hosts.gather((named or strategy.wanted_here(granted), bool(named))), strict=True)
     counts = _ranks_by_host(strategy.processes(sum(offers), asked=any(were_named)), offers)
     ranks = counts[hosts.index]
+    if trains_in_calling_process():  # It pins nothing, since it would hold the cores' locks for good.
+        return Placement(1, strategy.threads or min(asked or granted, granted), granted, [], 0, (1,), wanted=ranks)
     threads = strategy.threads or settings.strategy.threads or max((asked or granted - ranks * loaders) // ranks, 1)
     notes = []
     if asked and 1 < ranks < asked and not strategy.threads:

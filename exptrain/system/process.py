@@ -4,7 +4,6 @@ Children are forked, so they share the parent's imports, data and anonymous shar
 """
 
 import contextlib
-import ctypes
 import fcntl
 import gc
 import io
@@ -12,10 +11,9 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -25,13 +23,16 @@ import psutil
 
 from exptrain.system import debugger
 from exptrain.system.failure import ChildFailed, Failure
+from exptrain.system.operating_system import Lifeline, release_openmp_threads
 
 T = TypeVar("T")
 
 isolated_timeout: ContextVar[float | None] = ContextVar("isolated_timeout", default=None)
+in_place_of_fork: ContextVar[Callable[[], contextlib.AbstractContextManager[None]] | None]
+in_place_of_fork = ContextVar("in_place_of_fork", default=None)
+"""Set while the calling process trains. It makes a context that undoes what a trial changes."""
+_children: ContextVar[list["Child"] | None] = ContextVar("children", default=None)
 
-_PR_SET_PDEATHSIG = 1
-_OMP_PAUSE_HARD = 2
 _LOOK_SECONDS = 0.25
 
 
@@ -52,6 +53,19 @@ class Channel:
         return pickle.loads(self.connection.recv_bytes())
 
 
+class Direct(Channel):
+    """Stands for a pipe within one process. Sending calls the `listener`, and there is never a message to wait for."""
+
+    def __init__(self, listener: Callable[[Any], None]) -> None:
+        self._listener = listener
+
+    def send(self, message: Any) -> None:
+        self._listener(message)
+
+    def receive(self) -> None:
+        return None
+
+
 class Child:
     """Forks to run `work(channel)`, then sends `Done` or a `Failure`, which with `sign_errors` starts with `name`."""
 
@@ -59,7 +73,7 @@ class Child:
         self.name = name
         self.exit_code: int | None = None
         ours, theirs = Pipe()
-        parent, on_sigterm = os.getpid(), signal.getsignal(signal.SIGTERM)
+        self._lifeline, on_sigterm = Lifeline(), signal.getsignal(signal.SIGTERM)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the child has its handler back.
         try:
             self.pid = _fork()
@@ -69,9 +83,12 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self.pid == 0:
             ours.close()
-            _run_child(name if sign_errors else "", work, theirs, parent)
+            _run_child(name if sign_errors else "", work, theirs, self._lifeline)
         theirs.close()
+        self._lifeline.hold_in_parent()
         self.channel = Channel(ours)
+        if (children := _children.get()) is not None:
+            children.append(self)
 
     def send(self, message: Any) -> None:
         # A dead child is reported by `receive`, which can say how it died.
@@ -108,11 +125,28 @@ class Child:
             end_tree(self.pid)
             self._reap()
         self.channel.connection.close()
+        self._lifeline.let_go()
 
     def _reap(self) -> int:
         if self.exit_code is None:
             self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self.exit_code
+
+
+@contextlib.contextmanager
+def children_ended() -> Iterator[None]:
+    """For a process that lives on, and so does not take its children with it."""
+    token = _children.set(children := list[Child]())
+    try:
+        yield
+    finally:
+        _children.reset(token)
+        for child in children:
+            child.kill()
+
+
+def trains_in_calling_process() -> bool:
+    return in_place_of_fork.get() is not None
 
 
 def with_messages(children: list[Child], seconds: float) -> list[Child]:
@@ -142,6 +176,12 @@ class FailedPastBreakpoint(ChildFailed):
 
 def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
     """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
+    if undone := in_place_of_fork.get():
+        try:
+            with undone():
+                return work()
+        except Exception as error:
+            raise ChildFailed(Failure.of_exception("", error)) from None
     seconds = None if may_take_long else isolated_timeout.get()
 
     def give_up(*_: object) -> None:
@@ -209,25 +249,18 @@ def redirect_output(log: Path, redact: Callable[[str], str] | None = None) -> No
         sys.stdout = sys.stderr = _RedactedOutput(redact or str)
 
 
-def c_function(name: str) -> Any:
-    """A function of the C libraries that are loaded, or None on a system without it."""
-    return getattr(ctypes.CDLL(None), name, None)
-
-
 def _fork() -> int:
     _flush_output()
-    # GNU OpenMP would wait, in the child, for pool threads that were not forked. The pool regrows on demand.
-    if sys.platform == "linux" and (release_threads := c_function("omp_pause_resource_all")):
-        release_threads(_OMP_PAUSE_HARD)
+    release_openmp_threads()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's general warning on fork with threads.
         return os.fork()
 
 
-def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: Connection, parent: int) -> NoReturn:
+def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: Connection, life: Lifeline) -> NoReturn:
     channel = Channel(connection)
     try:
-        _die_with(parent)
+        life.hold_in_child()
         gc.freeze()  # A collection would write to, and so copy, every page that holds an inherited object.
         os.register_at_fork(after_in_child=connection.close)  # Otherwise the pipe would outlive us.
         _reopen_files()
@@ -242,20 +275,6 @@ def _run_child(error_prefix: str, work: Callable[[Channel], None], connection: C
         while True:
             channel.receive()
     finally:
-        os._exit(1)
-
-
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if prctl := c_function("prctl"):
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    else:
-        threading.Thread(target=watch, daemon=True).start()
-    if os.getppid() != parent:
         os._exit(1)
 
 
