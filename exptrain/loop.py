@@ -14,6 +14,7 @@ from exptrain.training.progress import Progress
 from exptrain.training.state.attributes import ModelAttributes
 from exptrain.training.weight_average import WeightAverage
 from exptrain.training.worker import Worker
+from exptrain.world.nested import broadcast_nested
 
 _STOP, _SAVE, _OUT_OF_TIME = 1, 2, 4
 
@@ -39,9 +40,10 @@ class Loop:
         attributes = ModelAttributes(job.code_roots(), worker.note, is_merged=is_merged)
         parts: dict[str, Stateful] = {"attributes": attributes, "strategy": strategy, "meters": self.log}
         parts |= {"hooks": self.hooks} | ({"ema": self.average} if self.average else {})
-        self.checkpoints = Checkpointer(worker, progress, parts, constants)
+        self.checkpoints = Checkpointer(worker, progress, folder, parts, constants)
         if saved:
             self.checkpoints.restore(saved)
+            saved.clear()  # It is as large as the model and the optimizer together.
         strategy.before_training()
 
     def train(self, deadline: float) -> bool:
@@ -107,7 +109,7 @@ class Loop:
         return True
 
     def test(self) -> bool:
-        self.strategy.load_weights(self.worker.world.broadcast(self.checkpoints.best))
+        self.strategy.load_weights(broadcast_nested(self.worker.world, self.checkpoints.best))
         self.worker.world.barrier()
         if (metrics := self._evaluate("test")) is not None:
             self.log.result(metrics)

@@ -13,6 +13,7 @@ from exptrain.check.draws import WithoutDraws
 from exptrain.config.resolved import Config
 from exptrain.errors import ConfigError, TrainingError
 from exptrain.launch.supervisor import Supervisor
+from exptrain.storage.drafts import Draft
 from exptrain.storage.events import Checkpoint, File, Note, Prepared
 from exptrain.storage.folder import RunFolder
 from exptrain.system.failure import Failure
@@ -61,12 +62,13 @@ class Rehearsal:
                         raise TrainingError(event.cause, event.details)
                     case Note():
                         outcome.notes.append(event.text)
-                    case File(name="last.pt"):
-                        outcome.last_weights = event.content
+                    case File():
+                        content = _taken(event.content)
+                        outcome.last_weights = content if event.name == "last.pt" else outcome.last_weights
                     case Checkpoint():
-                        last = event.content
+                        last = _taken(event.content)
                         if not outcome.checkpoint or outcome.checkpoint.step < wanted:
-                            outcome.checkpoint = event
+                            outcome.checkpoint = Checkpoint(event.step, last)
         if self.job.settings.trainer.ema is not None:
             weights, saved = storable.from_bytes(outcome.last_weights), storable.from_bytes(last)
             outcome.last_weights = with_average(weights, saved["ema"])
@@ -98,6 +100,18 @@ class Rehearsal:
                 yield child
             finally:
                 child.kill()
+
+
+def _taken(content: bytes | Draft) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    if content.error:
+        raise TrainingError(
+            f"cannot write to {content.path.parent}: {content.error.strerror}. Make room, or set TMPDIR"
+        )
+    taken = content.path.read_bytes()
+    content.path.unlink()
+    return taken
 
 
 def _plan_of(supervisor: Child) -> Prepared:

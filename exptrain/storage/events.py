@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from exptrain.storage.drafts import Draft
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -63,7 +65,7 @@ class Standing:
 @dataclass(frozen=True)
 class File:
     name: str
-    content: bytes
+    content: bytes | Draft
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class LogGrew:
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    content: bytes
+    content: bytes | Draft
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,14 @@ import yaml
 from omegaconf import OmegaConf
 
 from exptrain.errors import ConfigError
+from exptrain.storage.drafts import Draft, remove_drafts
 from exptrain.storage.lock import held_lock, owned_lock
 from exptrain.system.files import as_json, write_atomically
 
 FORMAT = 1
 CHECKPOINTS_KEPT = 2
 _LOCK_TIMEOUT_SECONDS = 2  # The workers of a runner that was just killed take a moment to end.
+_UNWRITTEN = "unwritten_plans"
 
 Summary = dict[str, Any]
 
@@ -73,8 +75,13 @@ class Folder:
         summary = self.summary() if self.is_taken else None
         return isinstance(summary, dict) and {"format", "status"} <= summary.keys()
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return owned_lock(self.path, _LOCK_TIMEOUT_SECONDS)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with owned_lock(self.path, _LOCK_TIMEOUT_SECONDS):
+            try:
+                yield
+            finally:
+                remove_drafts(self.path)
 
     def mark_if_dead(self) -> None:
         """If the status is `running` but nobody holds the lock, the run was killed: marks it `interrupted`."""
@@ -108,9 +115,12 @@ class Folder:
     def write(self, name: str, value: Any) -> None:
         self.write_file(name, f"{as_json(value, indent=2)}\n".encode())
 
-    def write_file(self, name: str, content: bytes) -> None:
+    def write_file(self, name: str, content: bytes | Draft) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
-        write_atomically(self.path / name, content)
+        if isinstance(content, Draft):
+            content.move_to(self.path / name, twins=(self.path / "best.pt", self.path / "last.pt"))
+        else:
+            write_atomically(self.path / name, content)
 
 
 class RunFolder(Folder):
@@ -170,7 +180,7 @@ class RunFolder(Folder):
             if path.name not in names:
                 path.unlink()
 
-    def write_checkpoint(self, step: int, content: bytes) -> None:
+    def write_checkpoint(self, step: int, content: bytes | Draft) -> None:
         with self.metrics_file.open("a") as file:
             os.fsync(file.fileno())  # After a crash, the metrics must reach as far as the checkpoint.
         name = f"step-{step:012}.pt"
@@ -186,6 +196,8 @@ class SweepFolder(Folder):
     kind, summary_name = "sweep", "sweep.json"
 
     def plans(self) -> Iterator[dict[str, Any]]:
+        if self.is_taken and (unwritten := self.summary().get(_UNWRITTEN)):
+            return iter(unwritten)
         return (self.read(f"plans/{path.name}") for path in sorted(self.path.glob("plans/*.json")))
 
     def plan(self, number: int) -> dict[str, Any]:
@@ -193,6 +205,14 @@ class SweepFolder(Folder):
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         self.write(f"plans/{plan['number']:05}.json", plan)
+
+    def write_summary_and_plans(self, summary: Summary, plans: list[dict[str, Any]]) -> None:
+        """All or nothing: the summary holds the plans until each has its file. It finishes what a crash cut short."""
+        if plans := plans or summary.get(_UNWRITTEN, []):
+            self.write(self.summary_name, summary | {_UNWRITTEN: plans})
+        for plan in plans:
+            self.write_plan(plan)
+        self.write(self.summary_name, {key: value for key, value in summary.items() if key != _UNWRITTEN})
 
     def runs(self) -> list[RunFolder]:
         """The runs that have started."""

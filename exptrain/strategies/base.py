@@ -86,7 +86,8 @@ class Strategy:
 
     def memory(self, ranks: int) -> int:
         """The bytes that the ranks' copies of weights, gradients, optimizer state and activations take in all."""
-        return ranks * (self.job.weight_bytes + self.job.traits.optimizer_bytes + self.job.batch_bytes)
+        job = self.job
+        return ranks * (job.weight_bytes + job.traits.optimizer_bytes + job.traits.update_bytes + job.batch_bytes)
 
     def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
         """The numbers of samples that the model takes at a time, of a batch of `whole`."""

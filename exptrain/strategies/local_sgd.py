@@ -13,6 +13,7 @@ from exptrain.training.job import Job
 from exptrain.training.torch_internals import load_dynamo
 from exptrain.training.worker import Worker
 from exptrain.world.base import World
+from exptrain.world.nested import gather_nested
 
 
 class LocalSGD(Averaging):
@@ -24,6 +25,12 @@ class LocalSGD(Averaging):
 
     def processes(self, workers: int, *, asked: bool) -> int:
         return min(super().processes(workers, asked=asked), self._learners or workers)
+
+    def memory(self, ranks: int) -> int:
+        """Each learner has an optimizer, and for a checkpoint rank 0 takes a copy of the other ranks'."""
+        learners = max(self._learners, ranks)
+        further = learners - ranks + learners - len(range(0, learners, ranks))
+        return super().memory(ranks) + further * self.job.traits.optimizer_bytes
 
     def share(self, world: World) -> None:
         self._learners = self._learners or world.size
@@ -64,7 +71,7 @@ class LocalSGD(Averaging):
 
     def state(self) -> dict[str, Any]:
         mine = {learner: optimization.state() for learner, optimization in self._optimizations.items()}
-        states = {learner: state for some in self.worker.world.gather(mine) for learner, state in some.items()}
+        states = {learner: state for some in gather_nested(self.worker.world, mine) for learner, state in some.items()}
         return {"optimizers": states, "fixed": {"learners": self._learners}}
 
     def load(self, state: dict[str, Any]) -> None:

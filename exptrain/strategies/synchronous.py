@@ -63,13 +63,15 @@ class Synchronous(Strategy):
 
     def memory(self, ranks: int) -> int:
         job = self.job
+        weights, optimizer = job.weight_bytes, job.traits.optimizer_bytes
+        average = job.traits.model_bytes * (job.settings.trainer.ema is not None)
         if job.device.gpus:  # The host's memory holds only what a checkpoint takes.
-            return ranks * job.traits.optimizer_bytes + 2 * job.weight_bytes
+            return ranks * (optimizer + average) + job.traits.model_bytes
+        in_any_case = job.batch_bytes + 2 * ranks * average  # The raw weights are set aside for a validation.
         if ranks > 1 and job.settings.strategy.transport != "gloo" and self._can_slice(ranks):
-            return (2 * ranks + 1) * job.weight_bytes + job.traits.optimizer_bytes + job.batch_bytes
-        of_ranks = ranks * ((3 if ranks > 1 else 2) * job.weight_bytes + job.traits.optimizer_bytes)
-        of_ranks += 2 * ranks * job.weight_bytes * (job.settings.trainer.ema is not None)
-        return of_ranks + (self._shares or 0) * job.weight_bytes + job.batch_bytes
+            return in_any_case + 2 * ranks * weights + optimizer + job.traits.update_bytes  # A gradient and a row each.
+        of_each = (3 if ranks > 1 else 2) * weights + optimizer + job.traits.update_bytes
+        return in_any_case + ranks * of_each + (self._shares or 0) * weights
 
     def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
         batching, accumulate = self.job.batching, self.job.settings.trainer.accumulate

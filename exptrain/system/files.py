@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,19 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Atomically, and without taking room where the file system has hard links."""
+    with replacing(target) as temporary:
+        temporary.unlink(missing_ok=True)  # One that a crash left may be a link, and must not be written through.
+        try:
+            temporary.hardlink_to(source)
+        except OSError:
+            with source.open("rb") as original, temporary.open("xb") as file:
+                shutil.copyfileobj(original, file)
+                file.flush()
+                os.fsync(file.fileno())
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -33,6 +33,17 @@ def free_memory() -> float:
     return max(min(rooms), 0)
 
 
+def held_memory() -> int:
+    """In bytes: what this process and its parent take. Shared pages count by their share, where the system tells it."""
+    held, process = 0, psutil.Process()
+    for one in filter(None, (process, process.parent())):
+        try:
+            held += one.memory_full_info().pss
+        except (AttributeError, psutil.Error):
+            return int(process.memory_info().rss)
+    return held
+
+
 def cgroup_rooms(folders: Iterable[Path]) -> list[int]:
     """Cached files count as free, since the kernel drops them before it kills."""
     rooms = []

@@ -1,5 +1,7 @@
 """What a checkpoint holds, and when one is taken. None of it depends on the number of workers."""
 
+import copy
+import functools
 import time
 import zipfile
 from collections.abc import Mapping
@@ -7,10 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from exptrain.errors import ConfigError
+from exptrain.storage.drafts import Draft
 from exptrain.storage.events import Checkpoint, File, KeptWeights
 from exptrain.training import storable
 from exptrain.training.progress import Progress, crossed
-from exptrain.training.weights import Weights, as_file, snapshot
+from exptrain.training.weights import Weights, sharing_with, snapshot
 from exptrain.training.worker import Worker
 
 FORMAT = 2
@@ -54,9 +57,14 @@ def newest_whole(paths: list[Path]) -> tuple[Saved | None, list[str]]:
 
 
 class Checkpointer:
-    def __init__(self, worker: Worker, progress: Progress, parts: Mapping[str, Stateful], constants: Saved) -> None:
+    """Files are written from the tensors where they lie. The only copy that it makes is of the best weights."""
+
+    def __init__(
+        self, worker: Worker, progress: Progress, folder: Path, parts: Mapping[str, Stateful], constants: Saved
+    ) -> None:
         """Each of `parts` is saved under its name. `constants`, such as the config, are saved as they are."""
         self._worker, self._progress, self._parts, self._constants = worker, progress, parts, constants
+        self._folder, self._has_listed_kept = folder, False
         self.best: Weights = {}
         """The weights of the best validation, on rank 0."""
         self._saved_step, self._saved_at, self._cost = progress.step, time.monotonic(), 0.0
@@ -66,27 +74,24 @@ class Checkpointer:
         for name, part in self._parts.items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        self.best = saved["best"]
-        if self.best:  # The file may be from later than this checkpoint.
-            self._worker.report(File("best.pt", as_file(self.best)))
+        if self._worker.leads and saved["best"]:
+            self.best = copy.deepcopy(saved["best"])  # It shares tensors with the weights, which a model may have kept.
+            self._send_weights("best.pt", self.best)  # The file may be from later than this checkpoint.
 
     def keep_validated_weights(self) -> None:
         """As best.pt if they are the best so far, and under weights/ if they are among those of `trainer.keep`."""
-        worker, progress, keep = self._worker, self._progress, self._progress.trainer.keep
-        kept = progress.best_steps()[: None if keep == "all" else keep] if keep else []
-        if not worker.leads or (progress.since_best and progress.step not in kept):
-            return
-        weights = snapshot(worker.job.model)
-        content = as_file(weights)
-        if not progress.since_best:
-            self.best = weights
-            worker.send(File("best.pt", content))
-        if progress.step in kept:
-            worker.send(File(f"weights/step-{progress.step:09}.pt", content))
-            if (
-                progress.stopped_by != "max_time"
-            ):  # Else a run that resumes would miss the file that this one displaced.
-                worker.send(KeptWeights([f"step-{step:09}.pt" for step in kept]))
+        worker, progress = self._worker, self._progress
+        if worker.leads and not progress.since_best:
+            self.best = snapshot(worker.job.model, overwriting=self.best)
+            self._send_weights("best.pt", self.best)
+        if worker.leads and progress.keeps_last_validation:
+            self._send_weights(f"weights/step-{progress.step:09}.pt", snapshot(worker.job.model, in_place=True))
+            # With `all`, only files from before a crash can be too many.
+            may_displace = progress.trainer.keep != "all" or not self._has_listed_kept
+            # After `max_time`, a run that resumes would miss the file that this one displaced.
+            if may_displace and progress.stopped_by != "max_time":
+                worker.send(KeptWeights([f"step-{step:09}.pt" for step in progress.kept_steps()]))
+                self._has_listed_kept = True
 
     def is_due(self, *, validated: bool) -> bool:
         """By this rank's clock. The ranks may disagree."""
@@ -101,11 +106,16 @@ class Checkpointer:
         began, worker, progress = time.monotonic(), self._worker, self._progress
         states = {name: part.state_dict() for name, part in self._parts.items()}
         if worker.leads:
-            weights = snapshot(worker.job.model)
-            content = {"format": FORMAT, "weights": weights, "best": self.best} | self._constants | states
-            content |= progress.state()
-            worker.send(Checkpoint(progress.step, storable.to_bytes(content)))
-            worker.send(File("last.pt", as_file(weights)))
+            weights = snapshot(worker.job.model, in_place=True)
+            best = sharing_with(self.best, weights, states.get("ema", {}))
+            content = {"format": FORMAT, "weights": weights, "best": best} | self._constants | states | progress.state()
+            draft = Draft.write(self._folder, "checkpoint", functools.partial(storable.write, content))
+            worker.send(Checkpoint(progress.step, draft))
+            self._send_weights("last.pt", weights)
         worker.world.barrier()
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._cost = self._saved_at - began
+
+    def _send_weights(self, name: str, weights: Weights) -> None:
+        fill = functools.partial(storable.write, weights, plain=True)
+        self._worker.send(File(name, Draft.write(self._folder, Path(name).parts[0], fill)))

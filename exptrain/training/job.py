@@ -67,6 +67,10 @@ class Traits:
     sample_bytes: int = 0
     """What one sample's activations take until the backward pass."""
     optimizer_bytes: int = 0
+    update_bytes: int = 0
+    """What the optimizer's step takes for a moment."""
+    model_bytes: int = 0
+    """Of the whole state dict, with frozen weights and buffers."""
     mode: str = "min"
     """Whether the best value of the monitored metric is its minimum or its maximum."""
     channels_last: bool = False
@@ -162,8 +166,10 @@ class Job:
 
     @property
     def batch_bytes(self) -> int:
+        """Half as much again as autograd keeps: the backward pass has temporaries, and the allocator leaves gaps."""
         trainer = self.settings.trainer
-        return self.traits.sample_bytes * min(trainer.batch_size, len(self.data.train)) // trainer.accumulate
+        kept = self.traits.sample_bytes * min(trainer.batch_size, len(self.data.train)) // trainer.accumulate
+        return kept + kept // 2
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         is_mixed = self.settings.trainer.precision == "bf16"

@@ -1,5 +1,6 @@
 """How far a run has come, and its best model so far. Every rank holds the same and so decides alike."""
 
+import bisect
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -29,6 +30,8 @@ class Progress:
         self._steps, self._steps_per_validation = self.length.steps, self.length.steps_per_validation
         self._best = 0
         """The place of the best validation. The earliest of equals is the best; with nothing to go by, the last."""
+        self._kept: list[int] = []
+        """The places of the validations whose weights `trainer.keep` keeps, best first."""
 
     def state(self) -> dict[str, Any]:
         by_epoch = [(self._epoch_of(step), metrics) for step, metrics in self.validations]
@@ -94,10 +97,17 @@ class Progress:
             )
         self.validations.append((self.step, metrics))
         self._best = min(self._best, len(self.validations) - 1, key=self._rank)
+        if keep := self.trainer.keep:
+            bisect.insort(self._kept, len(self.validations) - 1, key=self._rank)
+            if keep != "all":
+                del self._kept[keep:]
 
-    def best_steps(self) -> list[int]:
-        """The steps of all validations, best first."""
-        return [self.validations[place][0] for place in sorted(range(len(self.validations)), key=self._rank)]
+    @property
+    def keeps_last_validation(self) -> bool:
+        return self.trainer.keep == "all" or len(self.validations) - 1 in self._kept
+
+    def kept_steps(self) -> list[int]:
+        return [self.validations[place][0] for place in self._kept]
 
     def as_summary(self) -> dict[str, Any]:
         summary = {"epochs": self.step // self.steps_per_epoch, "steps": self.step, "stopped_by": self.stopped_by}

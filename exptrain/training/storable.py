@@ -3,7 +3,7 @@
 import collections
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -18,11 +18,25 @@ _NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8(
 _NUMPY += [type(np.dtype(code)) for code in "?bBhHiIlLefdFDU"]
 
 
-def to_bytes(value: Any, *, plain: bool = False) -> bytes:
+def write(value: Any, file: BinaryIO, *, plain: bool = False) -> None:
     """Unless it is to stay `plain`, for other programs to read, containers that torch refuses are written as lists."""
-    stream = io.BytesIO()
-    torch.save(value if plain else _encoded(value), stream)
+    try:
+        torch.save(value if plain else _encoded(value), file)
+    except RuntimeError as error:  # After a failed write, torch fails to end the file, and that hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def to_bytes(value: Any, *, plain: bool = False) -> bytes:
+    write(value, stream := io.BytesIO(), plain=plain)
     return stream.getvalue()
+
+
+def without_surroundings(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's own memory, uncopied. Saving a view would save all the storage behind it."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes], 0, tensor.shape)
 
 
 def from_bytes(content: bytes) -> Any:

@@ -13,6 +13,7 @@ from exptrain import seeds
 from exptrain.config import targets
 from exptrain.config.targets import blamed_on
 from exptrain.data.loading.generators import generators_of
+from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated
@@ -27,6 +28,7 @@ from exptrain.training.prepare.coupling import find_coupling
 from exptrain.training.prepare.fine_tuning import is_frozen
 from exptrain.training.speedups import convolutions
 from exptrain.training.state import attributes
+from exptrain.training.state.tensors import is_plain_tensor
 from exptrain.training.torch_internals import has_loaded_dynamo, is_batch_norm, load_dynamo
 
 _SAMPLES, _SAMPLES_FOR_METRICS = 3, 16
@@ -133,7 +135,7 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
         mode=_mode(job, _metric_names(job)),
     )
     job, steps = dataclasses.replace(job, traits=traits), job.count_batches(len(job.data.train))
-    states, kept, closures = {"model": job.model.state_dict()}, [], {}
+    states, kept, closures, temporaries = {"model": job.model.state_dict()}, [], {}, [0]
     for name, phase in ((name, job.of_phase(name)) for name in job.phase_names):
         if not phase.trainable():
             raise ConfigError(f"task.phases.{name}.params names only frozen weights.")
@@ -142,9 +144,9 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
         with blamed_on("A trial step of the optimizer"):
             closures[name] = try_step(optimization, functools.partial(_backward, phase))
         states[f"{name} optimizer".strip()] = optimization.state()["state_dict"]
-        kept += [
-            v for values in optimization.optimizer.state.values() if isinstance(values, dict) for v in values.values()
-        ]
+        kept += optimization.optimizer.state.values()
+        if not optimization.optimizer.defaults.get("fused"):  # It goes through the weights one by one.
+            temporaries += [_bytes_in(state) for state in optimization.optimizer.state.values()]
     states |= {f"hooks.{name}": hook.state_dict() for name, hook in stateful(job.hooks).items()}
     traits = dataclasses.replace(traits, closures={name: kind for name, kind in closures.items() if kind})
     for whose, state in states.items():
@@ -153,9 +155,16 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
                 f"A checkpoint cannot hold {found}: loading it could run code. Keep such state as tensors, arrays, "
                 "numbers or text, in dicts, lists or deques."
             )
-    dense = (value for value in kept if isinstance(value, Tensor) and not value.is_sparse)
+    traits = dataclasses.replace(traits, optimizer_bytes=_bytes_in(kept), update_bytes=max(temporaries))
     notes = [attributes.made_late(name) for name in sorted(job.model.state_dict().keys() - keys)[:1]]
-    return dataclasses.replace(traits, optimizer_bytes=sum(value.nbytes for value in dense)), notes
+    return dataclasses.replace(traits, model_bytes=_bytes_in(states["model"])), notes
+
+
+def _bytes_in(state: Any) -> int:
+    """Tied tensors count once."""
+    sizes: dict[int, int] = {}
+    map_leaves(state, lambda item: is_plain_tensor(item) and sizes.setdefault(item.data_ptr(), item.nbytes))
+    return sum(sizes.values())
 
 
 def _sample_bytes(job: Job) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exptrain.training import storable
 from exptrain.training.optim.optimization import Optimization, OptimizerState, state_by_name
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.speedups.optimizer import DirectStep, is_stock
@@ -18,6 +19,7 @@ from exptrain.training.speedups.write_trap import WriteTrap
 from exptrain.world.base import World, share
 from exptrain.world.flat import ALIGNMENT
 from exptrain.world.memory import shared_zeros
+from exptrain.world.nested import broadcast_nested
 
 
 def applies(weights: list[Any], factory: OptimizerFactory, ranks: int) -> bool:
@@ -77,7 +79,7 @@ class SlicedUpdate:
 
     def leave(self, *, takes_state: bool) -> None:
         """Puts the optimizer on the whole parameters."""
-        state, optimization = self._world.broadcast(self.state()), self.optimization
+        state, optimization = broadcast_nested(self._world, self.state()), self.optimization
         optimization.tensors.clear()
         optimization.optimizer.state.clear()
         for group in optimization.optimizer.param_groups:
@@ -118,13 +120,31 @@ class SlicedUpdate:
         self._world.barrier()
 
     def state(self) -> OptimizerState:
-        """On rank 0."""
-        states = self._world.gather(self.optimization.state())
-        by_rank, tensors = [state_by_name(state) for state in states], {}
-        for index, name in enumerate(self._shared.names):
-            if slices := [kept[name] for kept in by_rank if kept.get(name)]:
-                tensors[name] = {key: self._joined(index, [kept[key] for kept in slices]) for key in slices[0]}
-        return {"tensors": tensors}
+        """On rank 0, and good until the next merge: the slices are joined in the gradients' rows, which lie idle."""
+        world, own = self._world, state_by_name(self.optimization.state())
+        outline = {
+            name: {key: ... if _is_per_element(value) else value for key, value in state.items()}
+            for name, state in own.items()
+        }
+        outlines = {name: state for some in world.all_gather(outline) for name, state in some.items() if state}
+        tensors = {name: outlines[name] for name in self._shared.names if name in outlines}
+        keys = list(dict.fromkeys(key for state in tensors.values() for key, value in state.items() if value is ...))
+        for number, key in enumerate(keys):
+            row, is_reused = self._shared.gradients[number % world.size], number + world.size < len(keys)
+            places = {
+                name: (index, row[start : start + self._shared.tensors[index].numel()])
+                for index, (name, start) in enumerate(zip(self._shared.names, self._shared.layout.starts, strict=True))
+                if tensors.get(name, {}).get(key) is ...
+            }
+            for name, (index, flat) in places.items():
+                if index in self._spans:
+                    flat[self._spans[index]] = own[name][key]
+            world.barrier()
+            for name, (index, flat) in places.items() if world.rank == 0 else ():
+                joined = flat.clone() if is_reused else storable.without_surroundings(flat)
+                tensors[name][key] = self._shared.layout.shaped(index, joined)
+            world.barrier()
+        return {"tensors": tensors if world.rank == 0 else {}}
 
     def load(self, state: OptimizerState) -> None:
         names, whole = self._shared.names, state_by_name(state)
@@ -157,13 +177,13 @@ class SlicedUpdate:
         self._world.sum(squares)
         return math.sqrt(squares)
 
-    def _joined(self, index: int, values: list[Any]) -> Any:
-        is_per_element = isinstance(values[0], Tensor) and values[0].ndim == 1
-        return self._shared.layout.shaped(index, torch.cat(values)) if is_per_element else values[0]
-
     def _cut(self, index: int, key: str, value: Any) -> Any:
         if key in ("step", "mu_product") or not isinstance(value, Tensor):
             return value
         flat = value.new_empty(value.numel())
         self._shared.layout.shaped(index, flat).copy_(value)
         return flat[self._spans[index]].clone()
+
+
+def _is_per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1

@@ -1,0 +1,28 @@
+"""Refuses a run whose files the disk has no room for, before it has trained."""
+
+import shutil
+
+from exptrain.errors import ConfigError
+from exptrain.storage.folder import CHECKPOINTS_KEPT, RunFolder
+from exptrain.training.job import Job
+
+_GB = 1 << 30
+
+
+def refuse_if_disk_too_small(job: Job, folder: RunFolder) -> None:
+    """A new checkpoint and a new last.pt are whole before the old ones go, so the run needs more than it leaves."""
+    trainer, model = job.settings.trainer, job.traits.model_bytes
+    has_other_best = len(job.data.val) > 0 and trainer.best != "last"
+    checkpoint = model * (1 + has_other_best + (trainer.ema is not None)) + job.traits.optimizer_bytes
+    kept = trainer.keep if isinstance(trainer.keep, int) else 0
+    has_already = {
+        (status := path.stat()).st_ino: status.st_size
+        for path in (*folder.checkpoints(), *folder.path.glob("*.pt"), *folder.path.glob("weights/*.pt"))
+    }
+    needed = max((CHECKPOINTS_KEPT + 1) * checkpoint + (2 + kept) * model - sum(has_already.values()), checkpoint)
+    disk = shutil.disk_usage(folder.path)
+    if disk.total and needed > disk.free:  # Some mounts of object stores tell no size.
+        raise ConfigError(
+            f"This run's checkpoints and weights need about {needed / _GB:.2f} GB, and the disk of {folder.path} has "
+            f"{disk.free / _GB:.2f} GB free. Make room, or put the run on another disk with hydra.run.dir."
+        )
