@@ -18,6 +18,7 @@ from exptrain.config.resolved import Config
 from exptrain.data.loading import cache
 from exptrain.errors import ConfigError
 from exptrain.launch import auto
+from exptrain.launch.disk import refuse_if_disk_too_small
 from exptrain.launch.rank_group import RankGroup
 from exptrain.loop import Loop
 from exptrain.storage.events import Ended, Prepared
@@ -66,6 +67,8 @@ class Supervisor:
         elif config.settings.trainer.weights and self._hosts.leads:
             self._notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = with_traits(job)
+        if self._hosts.leads:
+            refuse_if_disk_too_small(self._job, folder)
         self._fingerprint = (
             isolated(lambda: fingerprint(job.settings, job.whole_data, job.readers, folder.path))
             if config.settings.trainer.check_data
@@ -97,7 +100,13 @@ class Supervisor:
         self._hosts.gather("ready")  # A run that any host refuses must not begin.
         runner.send(self._prepared())
         runner.receive()  # The runner has opened the run, and allows training.
-        self._ranks.run(self._train, runner.send)
+
+        def pass_on(event: Any) -> None:
+            if self._saved:  # The ranks are forked. Once they too drop the checkpoint, its memory is free.
+                self._saved.clear()
+            runner.send(event)
+
+        self._ranks.run(self._train, pass_on)
 
     def _train(self, worker: Worker, channel: Channel) -> None:
         if backend := self._job.compiling.backend:
