@@ -140,7 +140,7 @@ class FailedPastBreakpoint(ChildFailed):
             child.kill()
 
 
-def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
+def isolated(work: Callable[[], T], *, may_take_long: bool = False, is_repeat: bool = False) -> T:
     """`work()`, run in a throwaway process: what it opens, draws or changes never reaches the workers."""
     seconds = None if may_take_long else isolated_timeout.get()
 
@@ -160,6 +160,9 @@ def isolated(work: Callable[[], T], *, may_take_long: bool = False) -> T:
             raise ChildFailed(Failure(f"{child.name} made no progress for {seconds:g} s, which is trainer.timeout"))
         return child.expect()  # type: ignore[no-any-return]
     except ChildFailed as error:
+        # A stray kill must not count as a trial's result, by which a run that resumes would choose other kernels.
+        if child.exit_code == -signal.SIGKILL and not is_repeat:
+            return isolated(work, may_take_long=may_take_long, is_repeat=True)
         if debugger.breakpoints_passed_over() > passed_over:
             raise FailedPastBreakpoint(error.failure, work, seconds) from None
         raise
