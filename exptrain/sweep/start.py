@@ -57,15 +57,13 @@ def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
                 tracker.close()
                 folder.discard()
                 raise
-            for stale in folder.path.glob("plans/[0-9]*.json"):  # From a start that was killed.
+            for stale in folder.path.glob("plans/[0-9]*.json"):  # An earlier release wrote them before sweep.json.
                 stale.unlink()
             space = _space(composer, sweep) if sweep.search.trials else None
             planned = [] if space else planned
-            for plan, _ in planned:
-                folder.write_plan(plan)
             summary = new_summary(uri) | _description(sweep, words, config_dir, example)
-            folder.write("sweep.json", summary | {"search": space})
             bookmark.keep(folder.path)
+            folder.write_summary_and_plans(summary | {"search": space}, [plan for plan, _ in planned])
             _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
 
@@ -98,10 +96,8 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
         with contextlib.closing(_tracker(folder, uri, example, signals)) as tracker:
             with contextlib.chdir(folder.home()):
                 _import_and_check(planned, sweep, folder.path)
-            for plan, _ in planned if run_overrides else ():
-                folder.write_plan(plan)
             summary |= {"command": [without_login(word) for word in command], "slurm": _slurm_of(sweep)}
-            folder.write("sweep.json", summary)
+            folder.write_summary_and_plans(summary, [plan for plan, _ in planned] if run_overrides else [])
             _schedule(folder, sweep, composer, planned, example, tracker, signals, jobs)
 
 

@@ -11,6 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 from exptrain import cli
+from exptrain.storage.folder import SweepFolder
 from tests import mine
 from tests.harness import Command, Run, assert_close, own, train, wait_until
 
@@ -257,3 +258,19 @@ def test_ctrl_c_stops_a_sweep_under_hydras_own_launcher():
     os.killpg(command.pid, signal.SIGINT)
     assert command.wait(20) == 130
     assert [run.summary["status"] for run in runs()] == ["interrupted"]
+
+
+def test_a_sweep_that_is_killed_while_it_writes_its_plans_resumes():
+    def die_at_the_second_plan():
+        def write_plan(folder, plan, real=SweepFolder.write_plan):
+            os.kill(os.getpid(), signal.SIGKILL) if plan["number"] else real(folder, plan)
+
+        SweepFolder.write_plan = write_plan
+
+    for words in ([*SWEEP, "seed=0,1,2"], ["resume", "sweep", "trainer.epochs=3"]):
+        assert Command(*words, before=die_at_the_second_plan).wait() == -signal.SIGKILL
+        assert len(list(Path("sweep/plans").iterdir())) == 1
+    finish("resume", "sweep")
+    assert [(run.summary["status"], run.summary["epochs"]) for run in runs()] == [("finished", 3)] * 3
+    assert len(list(Path("sweep/plans").iterdir())) == 3
+    assert "unwritten_plans" not in json.loads(Path("sweep/sweep.json").read_text())
