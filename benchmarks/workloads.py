@@ -195,22 +195,6 @@ class Costly(Dataset):
         return sample
 
 
-class Dropping(nn.Sequential):
-    def __init__(self) -> None:
-        super().__init__(nn.Linear(16, 2048), nn.ReLU(), nn.Dropout(0.2), nn.Linear(2048, 2))
-
-
-class Augmented(Dataset):
-    def __init__(self) -> None:
-        self.points = torch.randn(300, 16)
-
-    def __len__(self) -> int:
-        return len(self.points)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        return self.points[row] + 0.1 * torch.randn(16) * np.random.rand(), int(self.points[row, 0] > 0)
-
-
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]

@@ -276,9 +276,15 @@ def test_a_later_format_is_refused():
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("moments", ["4", pytest.param("8", marks=pytest.mark.thorough)])
-def test_a_short_soak(moments):
-    soak.main(["--moments", moments])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "hooks --moments 4",
+        pytest.param("phases local_sgd hogwild --moments 8 --jobs 2 --no-tracking", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_short_soak(words):
+    soak.main(words.split())
 
 
 def test_a_run_without_its_checkpoints_keeps_its_best_model():
