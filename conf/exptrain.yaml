@@ -20,6 +20,7 @@ split:
   val: null
   test: null
   seed: 0
+  per_site: true
 
 task:
   loss: null

@@ -12,6 +12,9 @@ from exptrain.config.resolved import flatten
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError, suggest
 
+_BEFORE_THE_KEY = {"split": {"per_site": False}}
+"""What exptrain did before it had these keys, where that is not their default."""
+
 
 @functools.cache
 def _file(name: str) -> dict[str, Any]:
@@ -29,12 +32,18 @@ def option_defaults(group: str, option: str | None) -> dict[str, Any]:
 
 
 def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the defaults of keys that were added to exptrain after this config was stored."""
+    """Fills in the keys that were added to exptrain after this config was stored, with what it did until then."""
     defaults = _file(PRIMARY)
     return stored | {
-        name: defaults[name] | stored.get(name, {})
+        name: defaults[name] | _BEFORE_THE_KEY.get(name, {}) | stored.get(name, {})
         for name in ("split", "task", "trainer", "loader", "tracking", "hooks")
     }
+
+
+def overrides_as_before(stored: dict[str, Any]) -> list[str]:
+    """They make a config that is composed now treat those later keys as this stored one does."""
+    known = dict(flatten(stored))
+    return [f"{key}={value}" for key, value in flatten(_BEFORE_THE_KEY) if key not in known]
 
 
 def implied_by(choices: dict[str, str]) -> dict[str, Any]:

@@ -125,6 +125,7 @@ class Split(Section):
     val: SplitSize
     test: SplitSize
     seed: Seed
+    per_site: bool = False
     folds: Annotated[Count, Field(ge=2)] | None = None
     fold: Annotated[int, Field(ge=0)] | None = None
 

@@ -52,26 +52,31 @@ def read(
         is_stream = isinstance(given, IterableDataset)
         return _usable(Spool(given, key, max_samples, split.settings.seed, notes) if is_stream else given, key)
 
-    sets = {f"data.train.{n}": one for n, one in enumerate(train)} if _is_list_of_sets(train) else {"data.train": train}
-    members = [usable(one, key) for key, one in sets.items()]
-    train = members[0] if len(members) == 1 else ConcatDataset(members)
-    val, test = (None if one is None else usable(one, key) for one, key in ((val, "data.val"), (test, "data.test")))
-    if max_samples and not any(isinstance(one, Spool) for one in (*members, val, test)):
+    members = {
+        part: {key: usable(one, key) for key, one in sets.items()} for part, sets in _members(train, val, test).items()
+    }
+    train, val, test = (_joined(list(sets.values())) for sets in members.values())
+    if max_samples and not any(isinstance(one, Spool) for sets in members.values() for one in sets.values()):
         raise ConfigError("data.max_samples applies to an IterableDataset. For other data, set split.train.")
     if len(train) == 1:
         train, val, test = _parts_by_masks(train, val, test, split.settings, notes)
-    groups = Groups.of_sizes([str(index) for index in range(len(members))], [len(member) for member in members])
+    sizes = {part: {key: len(one) for key, one in sets.items()} for part, sets in members.items()}
+    sites = {part: Groups.of_sizes([*map(str, range(len(own)))], [*own.values()]) for part, own in sizes.items()}
+    groups = sites.pop("train")
     (label, guessed), record = isolated(lambda: _first_sample(train, model_needs_sizes))
     task = guessed if task == "auto" else task
 
     train_labels = functools.cache(lambda: read_labels(train))
-    cut = split.cut(
-        len(train),
-        labels=lambda: as_codes(train_labels(), "split=stratified"),
-        groups=groups,
-        own_val=val is not None,
-        own_test=test is not None,
-    )
+    if groups and split.settings.kind == "chronological" and split.settings.per_site:
+        cut = split.cut_sites(sizes["train"], own_val=val is not None, own_test=test is not None)
+    else:
+        cut = split.cut(
+            len(train),
+            labels=lambda: as_codes(train_labels(), "split=stratified"),
+            groups=groups,
+            own_val=val is not None,
+            own_test=test is not None,
+        )
     if val is not None and test is None and split.settings.test is None and len(cut.test):
         notes.append(
             f"There is no data.test, so {len(cut.test):,} samples of data.train are held out as the test part. "
@@ -92,6 +97,7 @@ def read(
         task=task,
         classes=classes if isinstance(classes, list) else None,
         groups=groups,
+        own_groups={part: own.of_row for part, own in sites.items() if own},
         preprocessing=record,
         notes=notes,
         can_cache=True,
@@ -131,6 +137,26 @@ class MaskedGraphs:
         for store in (store for store in graph.stores if self.mask in store):
             store.part_mask = store[self.mask]
         return graph
+
+
+def _members(train: Any, val: Any, test: Any) -> dict[str, dict[str, Any]]:
+    """Each part's data sets, by their config keys. Where `train` lists sites, the other parts may list them too."""
+    members, has_sites = dict[str, dict[str, Any]](), _is_list_of_sets(train)
+    for part, given in (("train", train), ("val", val), ("test", test)):
+        if not (has_sites and _is_list_of_sets(given)):
+            members[part] = {} if given is None and part != "train" else {f"data.{part}": given}
+        elif len(given) == len(train):
+            members[part] = {f"data.{part}.{number}": one for number, one in enumerate(given)}
+        else:
+            raise ConfigError(
+                f"data.train lists {len(train)} data sets, but data.{part} lists {len(given)}. "
+                "Give one for each site, in the same order, or a single data set for all."
+            )
+    return members
+
+
+def _joined(members: list[Any]) -> Any:
+    return ConcatDataset(members) if len(members) > 1 else next(iter(members), None)
 
 
 def _is_list_of_sets(value: Any) -> bool:

@@ -91,6 +91,17 @@ class Splitter:
                 self._note(f"With split={self.kind}, groups span the parts; split=group keeps them apart.")
         return Cut(*(rows.sort().values for rows in reversed(parts)))
 
+    def cut_sites(self, sizes: dict[str, int], *, own_val: bool, own_test: bool) -> Cut:
+        """Cuts each of several data sets by itself. `sizes` is by config key, and rows count through all in turn."""
+        cuts, first = [], 0
+        for key, size in sizes.items():
+            try:
+                cuts.append([rows + first for rows in self.cut(size, own_val=own_val, own_test=own_test)])
+            except ConfigError as error:
+                raise ConfigError(f"{key} is split by itself. {error}") from None
+            first += size
+        return Cut(*map(torch.cat, zip(*cuts, strict=True)))
+
     def cut_by_class(
         self, count: int, labels: Labels, own: Container[str], groups: Groups | None = None, *, timed: bool = False
     ) -> Cut:

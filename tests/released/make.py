@@ -250,6 +250,12 @@ RUNS = {  # The data, the overrides, and the input and output of `predict`.
         "strategy=fedavg strategy.workers=2",
         "new.npy predicted.csv",
     ),
+    "list-chronological-fedavg": (
+        custom,
+        f"{CUSTOM} data.train=[{{_target_:users_code.Points,path:a.pt}},{{_target_:users_code.tensors,path:b.pt}}] "
+        "split=chronological strategy=fedavg strategy.workers=2",
+        "new.npy predicted.csv",
+    ),
     "stream-custom-pool-sync": (
         custom,
         f"{CUSTOM} data.train._target_=users_code.Stream strategy=pool strategy.workers=1 strategy.update=sync",

@@ -19,7 +19,7 @@ RUNS = [
     *("digits-mlp-single", "mnist-cnn-batchnorm-ddp_cpu", "cifar10-torchvision-prefetch", "image_folder-cnn-ddp_gpu"),
     *("superres-espcn-local_sgd", "files-conv1d-diloco", "hdf5-rnn-hogwild", "table-mlp-ddp_cpu-sliced"),
     *("table-mlp-gossip", "timeseries-dlinear-auto", "trees-tree_lstm-pool", "list-custom-fedavg"),
-    *("stream-custom-pool-sync", "interrupted-SIGTERM", "interrupted-SIGKILL"),
+    *("stream-custom-pool-sync", "interrupted-SIGTERM", "interrupted-SIGKILL", "list-chronological-fedavg"),
 ]
 CASES = [  # The release misread most of these. A run must go on reading its data as it began.
     *("category-as-date", "decimal-comma-parquet", "dim-images", "eval-part", "headerless-wrong-target"),
