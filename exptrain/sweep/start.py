@@ -14,6 +14,7 @@ from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
 from exptrain.config.overrides import Override
+from exptrain.config.packaged import overrides_as_before
 from exptrain.config.resolved import Config, flatten
 from exptrain.config.secrets import HIDDEN, Redactor, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
@@ -76,7 +77,8 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
     with Signals() as signals, folder.locked():
         summary = folder.summary()
         planned = [_amended(folder, plan, run_overrides) for plan in folder.plans()]
-        config_dir, command, space = summary["config_dir"], _command(summary, overrides), summary["search"]
+        config_dir, space = summary["config_dir"], summary["search"]
+        command = _command(summary, [*overrides_as_before(space["config"]), *overrides] if space else overrides)
         with contextlib.chdir(folder.home()):
             # A grid's configs are all in its plans, so only the launcher is composed again.
             composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)

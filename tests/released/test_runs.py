@@ -128,6 +128,7 @@ def test_a_search_goes_on_with_a_further_trial():
     for number, tolerance in enumerate((0, 0, 1e-6)):
         assert_close(Run(f"run/{number}").weights(), Run(f"expected/{number}").weights(), tolerance)
     assert_ranked(expected["compare after resuming"], 1e-6)
+    assert "per_site: false" in Path("run/2/config.yaml").read_text()  # It splits the data as its rivals did.
 
 
 def test_an_exported_model_predicts_with_the_installed_exptrain():
