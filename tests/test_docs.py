@@ -74,7 +74,7 @@ def files(tmp_path_factory):
             torch.save((torch.tensor(digit), number % 2), f"{folder}/{number}.pt")
     Path("fashion").mkdir()
     for part in ("train", "t10k"):
-        for name, shape in (("images-idx3", (100, 28, 28)), ("labels-idx1", (100,))):
+        for name, shape in (("images-idx3", (200, 28, 28)), ("labels-idx1", (200,))):
             header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
             Path(f"fashion/{part}-{name}-ubyte").write_bytes(header + random.integers(0, 10, shape, np.uint8).tobytes())
     return Path.cwd()

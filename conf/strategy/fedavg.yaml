@@ -9,4 +9,6 @@ alpha: null
 classes_per_client: null
 local_epochs: 1
 fraction: 1.0
+proximal: null  # FedProx's μ.
+server_optimizer: null  # {_target_: torch.optim.Adam, lr: 0.01}
 keep_clients: false

@@ -39,7 +39,7 @@ def build(spec: Spec, key: str, **offered: Any) -> Any:
 
 
 def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
-    """The target with its arguments built and checked, but not yet called."""
+    """The target with its arguments checked, and built unless it lists them in `unbuilt_arguments`."""
     if not isinstance(spec.get("_target_"), str):
         raise ConfigError(f"{key}._target_ must name a class or function, such as mine.Net.")
     target = locate(spec["_target_"], f"{key}._target_")
@@ -52,7 +52,8 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
         if name not in parameters and not takes_anything:
             hint = suggest(name, parameters.keys() - offered.keys() - {"params", "optimizer"})
             raise ConfigError(f"{key}.{name}: {spec['_target_']} takes no such argument. {hint}")
-        arguments[name] = _built(value, f"{key}.{name}")
+        is_unbuilt = name in getattr(target, "unbuilt_arguments", ())
+        arguments[name] = value if is_unbuilt else _built(value, f"{key}.{name}")
         if spec["_target_"].startswith("exptrain."):
             arguments[name] = _as_annotated(target, name, arguments[name], f"{key}.{name}")
     return functools.partial(target, *_built(spec.get("_args_", []), f"{key}._args_"), **arguments)

@@ -33,7 +33,7 @@ def read(
     augment: Steps = None,
     transforms: Steps = None,
     train_transforms: Steps = None,
-    standardise: bool = True,
+    standardise: bool | None = None,
 ) -> Data:
     pipelines = Pipelines.of(augment, transforms, train_transforms)
     if path is not None:
@@ -45,7 +45,7 @@ def read(
         raise ConfigError(f"data.path={path} does not hold {', '.join(_FILES)}, either plain or as .gz.")
     train, test = _labelled(*files[:2]), _labelled(*files[2:])
     classes = range(int(max(train[1].max(), test[1].max())) + 1)
-    return labelled_images(train, test, classes, split, fitted, pipelines, standardise=standardise)
+    return labelled_images(train, test, classes, split, fitted, pipelines, standardise=standardise is not False)
 
 
 def read_queries(

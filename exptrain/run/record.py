@@ -40,6 +40,8 @@ class Recorder:
         known = self.summary["mlflow"]
         mlflow = known if uri in (None, known["tracking_uri"]) else {"tracking_uri": uri, "run_id": None}
         chosen = {name: getattr(plan, name) for name in _SUMMARY_KEYS}
+        for name in ("clients", "worst_client"):  # Like `test`, they are of the run's earlier end.
+            self.summary.pop(name, None)
         self.update(status="running", error=None, test={}, mlflow=mlflow, notes=plan.notes, **chosen)
 
     def add_metrics(self, event: Metrics) -> None:

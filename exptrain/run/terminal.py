@@ -130,6 +130,9 @@ class Terminal:
         row("best", f"{best}: {_values(summary['val'], 'val/') or 'the last model'}{stopped}")
         if summary["test"]:
             row("test", _values(summary["test"], "test/"), "bold green")
+        if (worst := summary.get("worst_client")) is not None:
+            tested = {name: client["test"] for name, client in summary["clients"].items() if client["test"]}
+            row("clients", f"{len(tested):,} tested, and the worst is {worst}: {_values(tested[worst], 'test/')}")
         if (loss := summary["test"].get("loss", 0)) is None or not math.isfinite(loss):
             self.note("The test loss is not a number. Check the test data for missing or infinite values.")
         for name, metrics in summary["baselines"].items():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import heapq
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -14,11 +13,15 @@ from exptrain.config.settings import Count, Positive
 from exptrain.errors import ConfigError
 from exptrain.storage.events import File
 from exptrain.strategies.averaging import Averaging
-from exptrain.strategies.local_training import LocalTraining
+from exptrain.strategies.balance import spread
+from exptrain.strategies.client_tests import report_client_tests
+from exptrain.strategies.local_training import LocalTraining, Proximal
 from exptrain.strategies.partition import Partition, make_clients
+from exptrain.strategies.server_optimizer import ServerOptimizer, try_server_optimizer
 from exptrain.tasks.base import add_tallies
 from exptrain.training.evaluation import measure
 from exptrain.training.job import Job
+from exptrain.training.optim.optimization import Optimization
 from exptrain.training.optim.schedule import Hyperparameters
 from exptrain.training.progress import crossed
 from exptrain.training.weights import as_file, snapshot
@@ -30,6 +33,7 @@ _USUAL_ALPHA, _USUAL_CLASSES = 0.5, 2
 
 class FedAvg(Averaging):
     precise = True
+    unbuilt_arguments = ("server_optimizer",)
 
     def __init__(
         self,
@@ -41,6 +45,8 @@ class FedAvg(Averaging):
         fraction: Annotated[float, Field(gt=0, le=1)] = 1.0,
         keep_clients: bool = False,
         classes_per_client: Count | None = None,
+        proximal: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)] | None = None,
+        server_optimizer: Any = None,
     ) -> None:
         super().__init__(job)
         groups = job.data.groups
@@ -48,6 +54,7 @@ class FedAvg(Averaging):
         self._count, self._alpha, self._local_epochs = clients, alpha or _USUAL_ALPHA, local_epochs
         self._fraction, self._keep_clients = fraction, keep_clients
         self._classes = classes_per_client or _USUAL_CLASSES
+        self._proximal, self._server_spec = proximal, server_optimizer
         if self._partition == "group":
             if not groups:
                 raise ConfigError("strategy.partition=group needs data with groups, such as a list in data.train.")
@@ -62,6 +69,14 @@ class FedAvg(Averaging):
             raise ConfigError("strategy.alpha applies only to strategy.partition=dirichlet and dirichlet_capped.")
         if classes_per_client and self._partition != "classes":
             raise ConfigError("strategy.classes_per_client applies only to strategy.partition=classes.")
+        if proximal and str(job.settings.optimizer.get("_target_")).endswith(".SparseAdam"):
+            raise ConfigError("strategy.proximal makes every gradient dense, which SparseAdam refuses. Use Adam.")
+        if server_optimizer is not None:
+            try_server_optimizer(server_optimizer, job.trainable().values())
+
+    def memory(self, ranks: int) -> int:
+        """A server optimizer has gradients, and up to two moments."""
+        return super().memory(ranks) + ranks * 3 * self.job.weight_bytes * bool(self._server_spec)
 
     def processes(self, workers: int, *, asked: bool) -> int:
         if self._count is None:
@@ -78,7 +93,7 @@ class FedAvg(Averaging):
         clients = make_clients(
             job.data, self._partition, self._count, self._alpha, job.settings.split.seed, self._classes
         )
-        self._clients = [client for client in clients if len(client.train)]
+        self._all_clients, self._clients = clients, [client for client in clients if len(client.train)]
         if empty := len(clients) - len(self._clients):
             self.notes.append(f"{empty} of the {len(clients)} clients got no training sample, and take no part.")
         for client in self._clients:
@@ -92,42 +107,68 @@ class FedAvg(Averaging):
     def join(self, worker: Worker) -> None:
         super().join(worker)
         self._losses: dict[str, float] = {}
+        self._anchors = dict[torch.Tensor, torch.Tensor](
+            zip(self.job.trainable().values(), self.weights.anchor, strict=True)
+        )
+        self._server = ServerOptimizer(self._server_spec, self.weights) if self._server_spec else None
 
     def rounds(self, step: int) -> Iterator[int]:
         worker, schedule, last = self.worker, self.optimization.schedule, self.job.settings.trainer.epochs
         for first in range(step // self.steps_per_epoch, last, self._local_epochs):
             epochs = range(first, min(first + self._local_epochs, last))
             rates = schedule.record(range(step, epochs.stop * self.steps_per_epoch))
-            drawn, before = self._draw(first), copy.copy(worker.meter)
-            samples = sum(len(self._clients[number].train) for number in drawn)
-            is_whole = True
-            for number in self._clients_of_this_rank(drawn):
+            sizes = {number: len(self._clients[number].train) for number in self._draw(first)}
+            samples, before, is_whole = sum(sizes.values()), copy.copy(worker.meter), True
+            for number in spread(sizes, worker.world.size)[worker.world.rank]:
                 is_whole = is_whole and self._take_turn(number, epochs, rates)
-                self.end_turn(len(self._clients[number].train) / samples)
+                self.end_turn(sizes[number] / samples)
             if worker.world.any(not is_whole):
                 # A round may last hours, so a run that is told to stop goes back to the last average.
                 worker.meter.forget_samples_since(before)
                 yield step
                 return
             schedule.apply(rates[-1])
+            if self._server:  # If it draws, it must draw the same on all ranks.
+                seeds.seed_everything(seeds.derive("layers", self.job.settings.seed, "server", first))
             self.merge()
             step = epochs.stop * self.steps_per_epoch
             yield step
+
+    def move_weights(self) -> None:
+        if self._server:
+            self._server.step()
+        else:
+            super().move_weights()
+
+    def run_evaluation(self, part: str) -> dict[str, float] | None:
+        metrics = super().run_evaluation(part)
+        is_stopped = part == "test" and metrics and not report_client_tests(self.worker, self._all_clients)
+        return None if is_stopped else metrics
 
     def metrics(self) -> dict[str, float]:
         ranks, self._losses = self.worker.world.gather(self._losses), {}
         return dict(sorted(item for losses in ranks for item in losses.items()))
 
     def state(self) -> dict[str, Any]:
-        return {"fixed": {"clients": self._count}}
+        of_server = {"server": self._server.optimizer.state_dict()} if self._server else {}
+        return {"fixed": {"clients": self._count}} | of_server
 
     def load(self, state: dict[str, Any]) -> None:
-        """A client's optimizer starts afresh each round, so there is nothing to restore."""
+        """A client's optimizer starts afresh each round, so only the server's is restored."""
+        if self._server:
+            self._server.optimizer.load_state_dict(copy.deepcopy(state["server"]))
+
+    def _client_optimization(self) -> Optimization:
+        if self._proximal:
+            return Proximal(self.optimization, self._anchors, self._proximal)
+        return self.optimization.fresh()
 
     def _take_turn(self, number: int, epochs: range, rates: list[Hyperparameters]) -> bool:
         """Trains one client. Returns False if the run was told to stop first."""
         job, worker, client = self.job, self.worker, self._clients[number]
-        training = LocalTraining(worker, self.optimization.fresh(), number, rates, epochs.start * self.steps_per_epoch)
+        training = LocalTraining(
+            worker, self._client_optimization(), number, rates, epochs.start * self.steps_per_epoch
+        )
         count, loss, weight = job.count_batches(len(client.train)), worker.meter.loss, worker.meter.weight
         for epoch in epochs:
             order = job.sampler.order(client.train, seeds.generator("order", job.settings.seed, epoch, number))
@@ -157,13 +198,3 @@ class FedAvg(Averaging):
     def _draw(self, epoch: int) -> list[int]:
         order = torch.randperm(len(self._clients), generator=seeds.generator("clients", self.job.settings.seed, epoch))
         return sorted(order[: self._drawn_of(len(self._clients))].tolist())
-
-    def _clients_of_this_rank(self, drawn: list[int]) -> list[int]:
-        """Largest first, each to the rank with the least work so far."""
-        loads, ours = [(0, rank) for rank in range(self.worker.world.size)], []
-        for number in sorted(drawn, key=lambda number: -len(self._clients[number].train)):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + len(self._clients[number].train), rank))
-            if rank == self.worker.world.rank:
-                ours.append(number)
-        return ours

@@ -1,5 +1,8 @@
 """What a client of `fedavg` does in one round."""
 
+from collections.abc import Mapping
+
+import torch
 from torch import Tensor
 
 from exptrain.training.optim.optimization import Optimization
@@ -7,6 +10,26 @@ from exptrain.training.optim.schedule import Hyperparameters
 from exptrain.training.speedups.compiled import steady
 from exptrain.training.step import Step
 from exptrain.training.worker import Worker
+
+
+class Proximal(Optimization):
+    """FedProx (Li et al., 2020). The term's gradient is added directly, so the loss compiles as it does without it."""
+
+    def __init__(self, like: Optimization, anchors: Mapping[Tensor, Tensor], mu: float) -> None:
+        """`anchors` has each weight's value at the start of the round."""
+        super().__init__(like.tensors, like.frozen, like.factory)
+        self.on_unfreezing, self._anchors, self._mu = like.on_unfreezing, anchors, mu
+
+    @torch.no_grad()
+    def scale_and_clip(self, factor: float) -> None:
+        strength = self._mu / factor  # The factor is meant for the data's gradients alone.
+        for tensor, anchor in self._anchors.items():
+            if tensor.grad is not None and not tensor.grad.is_sparse:
+                tensor.grad.add_(tensor - anchor, alpha=strength)
+            elif tensor.requires_grad:
+                pull = (tensor - anchor).mul_(strength)
+                tensor.grad = pull if tensor.grad is None else pull.add_(tensor.grad)
+        super().scale_and_clip(factor)
 
 
 class LocalTraining:

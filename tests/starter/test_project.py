@@ -29,7 +29,7 @@ def test_help_fits_a_screen_and_names_every_command(capsys):
         ("exptrain ex", ["experiment=", "export"]),
         ("exptrain +strategy=ddp", ["+strategy=ddp_cpu", "+strategy=ddp_gpu"]),
         ("exptrain -m strategy=single,ho", ["strategy=single,hogwild"]),
-        ("exptrain +strategy=fedavg strategy.cl", ["strategy.clients="]),
+        ("exptrain +strategy=fedavg strategy.cli", ["strategy.clients="]),
         ("exptrain trai", ["trainer."]),
         ("exptrain resume out", []),
         ("exptrain strategy=unknown tr", []),

@@ -138,3 +138,11 @@ def test_augmenting_a_batch_gives_what_torchvision_gives_image_by_image(steps, i
     assert torch.equal(labels, rows % 10)
     assert not torch.equal(images, reader.read(rows, epoch=2)[0])
     assert torch.equal(data.val.dataset[25][0], mnist.read(splitter(), "MNIST", "copy").val.dataset[25][0])
+
+
+def test_pixels_from_0_to_1_stay_so_in_a_saved_run():
+    write_idx(Path("copy"))
+    data = mnist.read(splitter(), "MNIST", "copy", standardise=False)
+    again = mnist.read(splitter(), "MNIST", "copy", Fitted(data.task, data.classes, data.preprocessing))
+    for part in (data.test, again.test):
+        torch.testing.assert_close(part.dataset.batch(part.rows)[0][:, 0], torch.tensor(IMAGES) / 255)
