@@ -19,7 +19,7 @@ RUNS = [
     *("digits-mlp-single", "mnist-cnn-batchnorm-ddp_cpu", "cifar10-torchvision-prefetch", "image_folder-cnn-ddp_gpu"),
     *("superres-espcn-local_sgd", "files-conv1d-diloco", "hdf5-rnn-hogwild", "table-mlp-ddp_cpu-sliced"),
     *("table-mlp-gossip", "timeseries-dlinear-auto", "trees-tree_lstm-pool", "list-custom-fedavg"),
-    *("stream-custom-pool-sync", "interrupted-SIGTERM", "interrupted-SIGKILL"),
+    *("stream-custom-pool-sync", "interrupted-SIGTERM", "interrupted-SIGKILL", "list-chronological-fedavg"),
 ]
 CASES = [  # The release misread most of these. A run must go on reading its data as it began.
     *("category-as-date", "decimal-comma-parquet", "dim-images", "eval-part", "headerless-wrong-target"),
@@ -128,6 +128,7 @@ def test_a_search_goes_on_with_a_further_trial():
     for number, tolerance in enumerate((0, 0, 1e-6)):
         assert_close(Run(f"run/{number}").weights(), Run(f"expected/{number}").weights(), tolerance)
     assert_ranked(expected["compare after resuming"], 1e-6)
+    assert "per_site: false" in Path("run/2/config.yaml").read_text()  # It splits the data as its rivals did.
 
 
 def test_an_exported_model_predicts_with_the_installed_exptrain():
