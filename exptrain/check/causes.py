@@ -86,6 +86,9 @@ def _suspects(run: Rehearsal, workers: int) -> Iterator[_Suspect]:
     if shares > 1:
         cause = f"{what} sees only a part of each batch under strategy.shares={shares}. Set it to null."
         yield _Suspect("strategy", {"shares": None}, cause)
+    if settings.loader.autobatch:
+        cause = "The samples share some state when they run side by side. Set loader.autobatch=false."
+        yield _Suspect("loader", {"autobatch": False}, cause)
     if settings.trainer.speedups:
         cause = "One of exptrain's speed-ups changes the result. Set trainer.speedups=false."
         yield _Suspect("trainer", {"speedups": False}, cause)

@@ -14,18 +14,13 @@ from exptrain.inference.saved_run import SavedRun
 from exptrain.tasks.calling import call, prediction_of
 from exptrain.tasks.dict_batches import restacked
 from exptrain.training.job import dtype_of
-from exptrain.training.speedups.autobatch.batcher import Autobatcher, Sample, allow_deep_samples
+from exptrain.training.speedups.autobatch import passes as autobatch
 
 
 @torch.no_grad()
 def predictions_for(run: SavedRun, inputs: Iterable[Any]) -> Iterator[Tensor]:
     predict = functools.partial(prediction_for, run)
-    if not run.settings.loader.autobatch:
-        yield from map(predict, inputs)
-        return
-    allow_deep_samples()
-    samples = (Sample(one, None, f"input {number}") for number, one in enumerate(inputs))
-    yield from Autobatcher({"": run.model}, {}).map(predict, samples)
+    yield from autobatch.predict(run.model, predict, inputs) if run.settings.loader.autobatch else map(predict, inputs)
 
 
 @torch.no_grad()

@@ -59,9 +59,12 @@ def describe(error: BaseException) -> str:
     message += "".join(f", {note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         message += ". Raise the limit on open files with `ulimit -n`, or lower strategy.workers"
+    return f"{type(error).__name__}: {message}{place_of(error)}"
+
+
+def place_of(error: BaseException) -> str:
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    place = users_line((frame.filename, frame.lineno or 0, frame.name) for frame in frames)
-    return f"{type(error).__name__}: {message}{place}"
+    return users_line((frame.filename, frame.lineno or 0, frame.name) for frame in frames)
 
 
 def is_users_file(file: str | None) -> bool:

@@ -70,7 +70,7 @@ def measure(
 def _tallies_of(worker: Worker, batch: Batch, part: str, observer: Observer | None) -> Iterator[Tally]:
     job = worker.job
     if worker.autobatcher:
-        samples = autobatch.samples_of(batch, job.settings.seed, part, part)
+        samples = autobatch.samples_of(batch, worker.feed, part, job.settings.seed, part)
         yield from autobatch.measure(worker.autobatcher, job.task, job.model, samples, observer)
         return
     for content, count in batch.seeded_micro_batches(job.settings.seed, part, int(batch.rows[0])):

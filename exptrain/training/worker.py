@@ -53,7 +53,7 @@ class Worker:
             gradients = CompiledGradients(*parts, programs=programs, note=lambda text: worker.note(text))
         elif job.settings.loader.autobatch:
             batcher = Autobatcher(job.code_roots(), job.traits.side_effects, job.autocast)
-            gradients = AutobatchedGradients(*parts, batcher=batcher)
+            gradients = AutobatchedGradients(*parts, batcher=batcher, feed=feed)
         worker = cls(job, world, feed, gradients, meter, stop, send)
         return worker
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 from exptrain.config.targets import blamed_on
 from exptrain.errors import ConfigError
@@ -13,11 +14,14 @@ _SAMPLES = 4
 
 
 def side_effects_of(job: Job, traits: Traits) -> dict[bool, SideEffects]:
+    def samples() -> list[Any]:
+        rows = itertools.islice(itertools.cycle(job.data.train.rows[:_SAMPLES].split(1)), _SAMPLES)
+        return [job.readers["train"].read(row, epoch=-1)[0] for row in rows]
+
     def trial(training: bool) -> SideEffects:
+        work = functools.partial(job.task.loss, job.model.train(training), count=1)
         with blamed_on("A trial of the model on the first samples"), job.autocast():
-            samples = itertools.cycle(job.readers["train"].read(job.data.train.rows[:_SAMPLES], epoch=-1))
-            work = functools.partial(job.task.loss, job.model.train(training), count=1)
-            return find_side_effects(job.code_roots(), work, itertools.islice(samples, _SAMPLES))
+            return find_side_effects(job.code_roots(), work, samples)
 
     if traits.changes_own_weights:
         raise ConfigError(

@@ -12,8 +12,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from exptrain import seeds
+from exptrain.data.loading.batches import cast
 from exptrain.training.speedups.autobatch import recorder, report
 from exptrain.training.speedups.autobatch.batcher import MOST_SAMPLES, Autobatcher, Sample
+from exptrain.training.speedups.autobatch.side_effects import find_side_effects
 from tests import per_sample
 
 WIDTH = 130
@@ -51,6 +53,8 @@ class Kit(nn.Module):
         self.relu, self.unused = nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH)
         self.centres, self.branches = Of(lambda h: h - h.mean(0)), Of(lambda h: h if h.sum() > 0 else h.tanh())
         self.draws = Of(lambda h: h * random.random() + np.random.rand())
+        self.counts, self.shifts, self.generator = per_sample.Counting(), Shifts(), random.Random(0)
+        self.factorises = Of(factorises)
         self.drops, self.norm = Of(lambda h: functional.dropout(h, 0.5)), nn.BatchNorm1d(WIDTH)
 
     def forward(self, x):
@@ -95,9 +99,59 @@ def goes_without_gradients(m, x):
 
 
 def changes_a_view(m, x):
+    x *= 2  # It must not be doubled again in the second run.
     h = m.a(x)
     h[0].mul_(2)
     return h
+
+
+def changes_a_view_of_nothing_else(m, x):
+    h = m.a(x[None]).squeeze(0)
+    h += 1
+    return functional.relu(m.b(h).view(-1), inplace=True)
+
+
+def changes_without_gradients(m, x):
+    h = m.a(x)
+    with torch.no_grad():
+        h.div_(2)
+    return m.b(h)
+
+
+def chooses(m, x):
+    options = [m.a(row) for row in x]
+    scores = [option.sum() for option in options]
+    best = torch.tensor(scores).argmax()
+    return m.b(options[best]) + scores[best]
+
+
+def leaves_a_head_unused(m, x):
+    heads = m.a(x[0]).tanh(), m.unused(x[0]).tanh()
+    return m.b(heads[0]) * heads[1].sum().item() + 0 * (m.own[0] * heads[0])
+
+
+def factorises(h):
+    try:
+        return torch.linalg.cholesky((h[:1] + 0.8).diag())[0]
+    except torch.linalg.LinAlgError:
+        return h[:1]
+
+
+def freezes(m, x):
+    m.b.requires_grad_(False)
+    h = m.b(m.a(x))
+    m.b.requires_grad_(True)
+    return h
+
+
+class Shifts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, stack):
+        self.calls += 1
+        stack.append(stack.pop() * self.calls)
 
 
 def takes_gradients(m, x):
@@ -140,10 +194,12 @@ JOINED = {
     "an autograd function": lambda m, x: m.b(Reversed.apply(m.a(x))),
     "a checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
     "numpy": lambda m, x: m.b(x) * float(m.a(x).detach().numpy().max()),
-    **{f.__name__: f for f in (changes_in_place, reuses_its_input, loops, decodes, goes_without_gradients)},
+    **{f.__name__: f for f in (changes_in_place, reuses_its_input, loops, decodes, goes_without_gradients, chooses)},
+    **{f.__name__: f for f in (changes_a_view_of_nothing_else, changes_without_gradients, leaves_a_head_unused)},
 }
 ONE_AT_A_TIME = {
-    "memory": changes_a_view,
+    "in changes_a_view": changes_a_view,
+    "LinAlgError": lambda m, x: m.factorises(3 * x[0]),
     "grad": takes_gradients,
     "IndexError": catches_an_error,
     "not finite": leaves_a_root_of_zero_unused,
@@ -151,24 +207,24 @@ ONE_AT_A_TIME = {
     "norm.": lambda m, x: m.norm(m.a(torch.cat([x, -x]))),
     "autograd Function": lambda m, x, reverse=Reversed.apply: m.b(reverse(m.a(x))),
     "register_hook": lambda m, x: [h := m.a(x), h.register_hook(torch.tanh)][0],
-    "checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
+    "`with` block": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
 }
 
 
-def compared(model, inputs):
+def samples_of(inputs):
+    return [Sample(copy.deepcopy(one), seed, "", lambda one=one: copy.deepcopy(one)) for seed, one in enumerate(inputs)]
+
+
+def compared(model, inputs, *, after_a_trial=False):
     """Asserts that outputs, gradients and buffers are those of a plain loop, and returns the summary."""
-    ours, theirs = model.double(), copy.deepcopy(model.double())
-    batcher, expected = Autobatcher({"": ours}, {}), []
-
-    def backward(outputs):
-        torch.autograd.backward([output.sin().sum() for output in outputs])
-
-    samples = [Sample(one, seed, "") for seed, one in enumerate(inputs)]
-    for sample in samples * 2:
+    ours, theirs, tried = (copy.deepcopy(model.double()) for _ in range(3))
+    side_effects = {True: find_side_effects({"": tried}, tried, lambda: copy.deepcopy(inputs))} if after_a_trial else {}
+    batcher, expected = Autobatcher({"": ours}, side_effects), []
+    for sample in samples_of(inputs) + samples_of(inputs):
         seeds.seed_everything(sample.seed)
         expected.append(theirs(sample.content))
-        backward(expected[-1:])
-    found = [output for _ in range(2) for output in batcher.map(ours, samples, backward)]
+        expected[-1].sin().sum().backward()
+    found = [one for _ in range(2) for one in batcher.map(ours, samples_of(inputs), lambda output: output.sin().sum())]
     gradients = [{n: p.grad.to_dense() for n, p in m.named_parameters() if p.grad is not None} for m in (ours, theirs)]
     torch.testing.assert_close(
         (found, gradients[0], ours.state_dict()), (expected, gradients[1], theirs.state_dict()), rtol=1e-10, atol=1e-10
@@ -181,6 +237,7 @@ def matrices():
     return [torch.randn(rows, WIDTH, dtype=torch.float64) for rows in (3, 1, 3, 2, 1, 4)]
 
 
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
 @pytest.mark.parametrize("name", JOINED)
 def test_calls_are_joined(name):
     inputs = matrices()
@@ -193,6 +250,30 @@ def test_samples_run_one_at_a_time_where_they_must(reason):
     inputs = matrices()
     obstacle = compared(Kit(ONE_AT_A_TIME[reason]), inputs)["obstacle"]
     assert "one at a time" in obstacle and reason in obstacle
+
+
+FOUND_IN_A_TRIAL = {
+    "module counts runs call by call": lambda m, x: m.b(m.counts(m.a(x))),
+    "module norm runs call by call": lambda m, x: m.norm(m.a(torch.cat([x, -x]))),
+    "module shifts runs call by call": lambda m, x: [stack := [m.a(x)], m.shifts(stack)][0][0],
+    "counts.mean is read outside": lambda m, x: m.a(x) - m.counts.mean + m.counts(m.b(x)),
+    "generator of its own": lambda m, x: m.generator.random() * m.a(x).sum().item() * m.generator.random() * m.b(x),
+    "freezes a weight": freezes,
+}
+
+
+@pytest.mark.parametrize("reason", FOUND_IN_A_TRIAL)
+def test_side_effects_keep_their_order(reason):
+    inputs = matrices()
+    assert reason in compared(Kit(FOUND_IN_A_TRIAL[reason]), inputs, after_a_trial=True)["obstacle"]
+
+
+def test_a_node_that_stands_twice_in_a_sample_stays_one():
+    root = {"value": torch.zeros(1), "children": []}
+    root["children"].append({"parent": root})
+    sample = cast({"order": [root], "root": root}, torch.float64)
+    assert sample["root"] is sample["order"][0] is sample["root"]["children"][0]["parent"]
+    assert sample["root"]["value"].dtype == torch.float64
 
 
 def test_a_module_with_a_hook_runs_call_by_call():
@@ -210,9 +291,9 @@ def test_siblings_are_joined_and_a_whole_module_is_one_call():
 
 
 def test_a_weight_has_one_gradient_however_often_it_is_used():
-    model, samples = per_sample.TreeNet(), [Sample(tree, 0, "") for tree, _ in per_sample.Trees().samples]
+    model, samples = per_sample.TreeNet(), samples_of([tree for tree, _ in per_sample.Trees().samples])
     with torch.profiler.profile(record_shapes=True) as profile:
-        list(Autobatcher({"": model}, {}).map(model, samples, lambda outputs: sum(outputs).sum().backward()))
+        list(Autobatcher({"": model}, {}).map(model, samples, torch.sum))
     products = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
     nodes = sum(str(sample.content).count("(") for sample in samples)
     assert [shapes[0] for shapes in products if shapes[0][0] == 128] == [[128, nodes]]
@@ -231,7 +312,7 @@ def test_few_samples_and_calls_are_held_at_a_time(monkeypatch):
         return float(state.sum() > 9)
 
     with torch.no_grad():
-        assert len(list(Autobatcher({"": model}, {}).map(work, [Sample(1, 0, "")] * 200))) == 200
+        assert len(list(Autobatcher({"": model}, {}).map(work, samples_of([1] * 200)))) == 200
     assert max(most) == MOST_SAMPLES
     monkeypatch.setattr(recorder, "_MOST_CALLS", 5)
     assert compared(per_sample.TreeNet(), [tree for tree, _ in per_sample.Trees().samples])["joined"]

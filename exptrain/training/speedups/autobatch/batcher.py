@@ -1,5 +1,6 @@
 """Takes samples side by side where that works, and one at a time where it does not."""
 
+import cmath
 import contextlib
 import functools
 import gc
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor
 
 from exptrain import seeds
-from exptrain.data.loading.nested import map_leaves
-from exptrain.system.failure import describe
+from exptrain.system.failure import describe, place_of
 from exptrain.training.speedups.autobatch import intercept
 from exptrain.training.speedups.autobatch.pending import OneAtATime
 from exptrain.training.speedups.autobatch.planner import Planner
+from exptrain.training.speedups.autobatch.reach import weights_behind
 from exptrain.training.speedups.autobatch.recorder import Recorder
 from exptrain.training.speedups.autobatch.report import Cost, Report
 from exptrain.training.speedups.autobatch.side_effects import SideEffects, watch_of
@@ -32,6 +33,7 @@ _MOST_FRAMES = 16_000
 _IN_ONE_THREAD = threading.RLock()
 """A process has one handler for placeholders, and a server may predict in several threads."""
 T = TypeVar("T")
+LossOf = Callable[[T], Tensor | None]
 
 
 def allow_deep_samples() -> None:
@@ -43,6 +45,8 @@ class Sample(NamedTuple):
     seed: int | None
     name: str
     """For an error, such as `row 7 of the train data`."""
+    again: Callable[[], Any]
+    """Gives the content anew, for a second run. The first may have used up its lists, or changed its tensors."""
 
 
 class Autobatcher:
@@ -59,56 +63,63 @@ class Autobatcher:
         self._recorder: Recorder
         self._watch: StateWatch | None = None
 
-    def map(
-        self, work: Callable[[Any], T], samples: Iterable[Sample], backward: Callable[[list[T]], None] | None = None
-    ) -> Iterator[T]:
-        """`work(content)` for each sample, in order. `backward` gets the results that share a graph."""
+    def map(self, work: Callable[[Any], T], samples: Iterable[Sample], loss_of: LossOf[T] | None = None) -> Iterator[T]:
+        """`work(content)` for each sample, in order. It goes backward from each result's loss, if that has one."""
         samples, waiting = iter(samples), list[Sample]()
         while waiting := waiting + list(islice(samples, MOST_SAMPLES - len(waiting))):
-            try:
-                results, obstacle = self._side_by_side(work, waiting, backward), None
-            except OneAtATime as reason:
-                results, obstacle = [], str(reason)
-            except Exception as error:
-                results, obstacle = [], f"joined calls ended in {describe(error)}"
-            # Outside the handler, so that an error in the user's code is shown as it would be without all this.
-            for sample in waiting if obstacle else ():
-                self.report.add_obstacle(Cost.ALL_SAMPLES, f"samples run one at a time, since {obstacle}")
-                results.append(self._alone(work, sample, backward))
+            results: list[T] = []
+            if not (obstacle := self._known_obstacle(trains=bool(loss_of))):
+                try:
+                    results = self._side_by_side(work, waiting, loss_of)
+                except OneAtATime as reason:
+                    obstacle = f"{reason}{place_of(reason)}"
+                except Exception as error:
+                    obstacle = f"joined calls ended in {describe(error)}"
+                if obstacle:
+                    waiting = [sample._replace(content=sample.again()) for sample in waiting]
+            if (
+                obstacle
+            ):  # Outside the handlers, so that an error in the user's code shows as it would without all this.
+                results = [self._alone(work, sample, loss_of, obstacle) for sample in waiting]
             waiting = waiting[len(results) :]
             yield from results
 
-    def _alone(self, work: Callable[[Any], T], sample: Sample, backward: Callable[[list[T]], None] | None) -> T:
+    @property
+    def _expected(self) -> SideEffects:
+        return self._side_effects.get(self._model.training, SideEffects())
+
+    def _known_obstacle(self, *, trains: bool) -> str | None:
+        is_hooked = trains and has_gradient_hooks(self._model.parameters())
+        return "a parameter has a hook on its gradient" if is_hooked else self._expected.obstacle
+
+    def _alone(self, work: Callable[[Any], T], sample: Sample, loss_of: LossOf[T] | None, obstacle: str) -> T:
+        self.report.add_obstacle(Cost.ALL_SAMPLES, f"samples run one at a time, since {obstacle}")
         try:
             with self._autocast():
                 result = _seeded(work, sample)
-            if backward:
-                backward([result])
+            if loss_of and (loss := loss_of(result)) is not None:
+                loss.backward()  # type: ignore[no-untyped-call]
         except Exception as error:
             error.add_note(f"in {sample.name}")
             raise
         return result
 
-    def _side_by_side(
-        self, work: Callable[[Any], T], samples: list[Sample], backward: Callable[[list[T]], None] | None
-    ) -> list[T]:
+    def _side_by_side(self, work: Callable[[Any], T], samples: list[Sample], loss_of: LossOf[T] | None) -> list[T]:
         """The results of as many samples as it takes on. If it raises, the model is as it was."""
-        planner, weights = self._planner, list(self._model.parameters())
-        if backward and has_gradient_hooks(weights):
-            raise OneAtATime("a parameter has a hook on its gradient")
-        expected = self._side_effects.get(self._model.training, SideEffects())
+        planner, expected = self._planner, self._expected
+        weights: list[Tensor] = list(self._model.parameters()) if loss_of else []
         planner.look_at_model(expected.modules)
         with _IN_ONE_THREAD, self._module_calls.handed_over(planner.names):
             watch = self._marked_watch(expected)
-            with _undone_on_failure(watch, weights if backward else []):
+            with _undone_on_failure(watch, weights):
                 with self._autocast(), _without_collections():
                     self._recorder = recorder = Recorder(planner, lambda: _refuse_changes(watch.objects, expected))
-                    results = recorder.run([functools.partial(_on_copy, work, sample) for sample in samples])
+                    results = recorder.run([functools.partial(_seeded, work, sample) for sample in samples])
                 _refuse_changes(watch.objects, expected, watch.tensors.changed())
-                if backward:
-                    recorder.weight_gradients.allow_backward()
-                    backward(results)
+                if loss_of:
+                    _backward([loss for loss in map(loss_of, results) if loss is not None], recorder, weights)
         self.report.add(recorder.report)
+        del self._recorder
         return results
 
     def _marked_watch(self, expected: SideEffects) -> StateWatch:
@@ -129,15 +140,24 @@ def _seeded(work: Callable[[Any], T], sample: Sample) -> T:
     return work(sample.content)
 
 
-def _on_copy(work: Callable[[Any], T], sample: Sample) -> T:
-    """A model may use up a sample's lists, and the sample may have to run again."""
-    return _seeded(work, sample._replace(content=map_leaves(sample.content, lambda leaf: leaf)))
+def _backward(losses: list[Tensor], recorder: Recorder, weights: list[Tensor]) -> None:
+    """A result that its sample does not use gets a gradient of 0, where a plain loop would give it none."""
+    recorder.weight_gradients.allow_backward()
+    if losses:
+        torch.autograd.backward(losses)
+    gradients = {tensor: tensor.grad for tensor in weights if tensor.grad is not None}
+    sums = {tensor: (one._values() if one.is_sparse else one).sum().item() for tensor, one in gradients.items()}
+    if not all(map(cmath.isfinite, sums.values())):  # An infinite slope turns that 0 into NaN.
+        raise OneAtATime("joined calls gave a gradient that is not finite")
+    if perhaps_unused := {tensor for tensor, total in sums.items() if not total}:
+        for tensor in perhaps_unused - weights_behind(losses, recorder.copied_from):
+            tensor.grad = None
 
 
 def _refuse_changes(objects: ObjectWatch, expected: SideEffects, tensors: Iterable[str] = ()) -> None:
     changed = {*tensors, *(objects.changed() if objects.may_have_changed() else ())}
-    for name in sorted(changed - expected.changed):
-        raise OneAtATime(f"{name.removesuffix('[…]')} changes as a sample runs")
+    if unexpected := changed - expected.changed:
+        raise OneAtATime(f"{min(unexpected).removesuffix('[…]')} changes as a sample runs")
 
 
 @contextlib.contextmanager
@@ -159,11 +179,6 @@ def _undone_on_failure(watch: StateWatch, weights: list[Tensor]) -> Iterator[Non
         tensor.grad = None
     try:
         yield
-        # A result that one sample does not use gets a gradient of 0, which an infinite slope turns into NaN.
-        gradients = (tensor.grad for tensor in weights if tensor.grad is not None)
-        sums = [(gradient._values() if gradient.is_sparse else gradient).sum().abs().float() for gradient in gradients]
-        if sums and not torch.stack(sums).isfinite().all():
-            raise OneAtATime("joined calls gave a gradient that is not finite")
     except BaseException:
         watch.rewind()
         for tensor in weights:

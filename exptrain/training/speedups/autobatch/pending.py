@@ -55,7 +55,7 @@ class Stack:
 class Value:
     """An input or a result of a recorded call. It never changes, so the calls can be made in any order."""
 
-    __slots__ = ("call", "is_aliased", "kind", "row", "stack", "tensor")
+    __slots__ = ("call", "kind", "row", "source", "stack", "tensor")
     row: int
 
     def __init__(self, kind: Kind, call: Any = None, tensor: Tensor | None = None) -> None:
@@ -63,8 +63,8 @@ class Value:
         self.call = call
         """The call that gives it, until that has been made."""
         self.stack: Stack | None = None
-        self.is_aliased = False
-        """Whether plain PyTorch would have given it the memory of another tensor, as a view has."""
+        self.source = call if kind.requires_grad else None
+        """The same call, kept for as long as a gradient may go back through it."""
 
     def get(self) -> Tensor:
         return self.stack.row(self.row) if self.tensor is None else self.tensor  # type: ignore[union-attr]
@@ -84,6 +84,8 @@ class Pending(Tensor):
     value: Value
     own: Tensor | None = None
     """A copy of the result, made when the values were needed, which from then on is the tensor that it stands for."""
+    memory: Any = None
+    """What views.py knows of the tensors that share its memory."""
 
     @staticmethod
     def of(value: Value) -> "Pending":

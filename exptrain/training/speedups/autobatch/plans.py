@@ -4,16 +4,25 @@ A plan depends on the call's signature alone, never on what was called before, s
 """
 
 import dataclasses
+import dis
+import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from greenlet import greenlet
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves
 
+from exptrain.system.failure import is_users_file
 from exptrain.training.speedups.autobatch.pending import Kind, Pending, kind_of
+from exptrain.training.speedups.autobatch.reach import weights_behind
 
 MOST_ELEMENTS = 1 << 16
 """A call on a larger tensor is arithmetic, not overhead, and gains nothing from being joined."""
@@ -81,6 +90,8 @@ class Plan:
     has_views: bool = False
     is_in_place: bool = False
     """Whether it changes its first input and returns that. A copy is changed in its place."""
+    weights: Collection[Tensor] = ()
+    """Those of the model that the results' gradients reach."""
     row_dimensions: int | None = None
     group: Hashable = None
     """Calls are joined where this is equal."""
@@ -112,6 +123,11 @@ def make_plan(
         return None
     keywords = {name: _template(value, shared) for name, value in kwargs.items()}
     plan = Plan(target, _template(args, shared), keywords, kinds, torch.is_grad_enabled())
+    # On a stack of its own, so that no traceback from it can keep the sample's placeholders alive: see views.py.
+    return greenlet(_tried).switch(plan, row_dimensions)  # type: ignore[no-any-return]
+
+
+def _tried(plan: Plan, row_dimensions: int | None) -> Plan | None:
     try:
         if row_dimensions is None:
             _try_vmap(plan)
@@ -126,9 +142,29 @@ def _try_vmap(plan: Plan) -> None:
     def tensors(*inputs: Tensor) -> list[Tensor]:
         return [leaf for leaf in tree_leaves(plan.output(*inputs)) if leaf is not None]
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _Handlers() as handlers:
         warnings.filterwarnings("error", "There is a performance drop")  # It would loop over the calls.
         torch.vmap(tensors)(*(torch.stack([_made_up(kind)] * 2) for kind in plan.inputs))
+    if handlers.found:
+        raise CannotPutOff
+
+
+class _Handlers(TorchFunctionMode):
+    """Finds an `except` in the user's code. One sample's error would send all the joined ones that way."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame:
+            self.found, frame = self.found or _has_handler(frame.f_code), frame.f_back
+        return func(*args, **kwargs or {})
+
+
+@functools.cache
+def _has_handler(code: CodeType) -> bool:
+    names = (one.opname for one in dis.get_instructions(code)) if is_users_file(code.co_filename) else ()
+    return any(first == "PUSH_EXC_INFO" and then != "WITH_EXCEPT_START" for first, then in itertools.pairwise(names))
 
 
 def _with_output(plan: Plan, row_dimensions: int | None) -> Plan | None:
@@ -136,7 +172,10 @@ def _with_output(plan: Plan, row_dimensions: int | None) -> Plan | None:
     leaves, structure = tree_flatten(output := plan.output(*inputs))
     numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
     if written := [number for number, tensor in enumerate(inputs) if tensor._version]:
-        if written != [0] or output is not inputs[0] or kind_of(output)[:4] != plan.inputs[0][:4]:
+        before = plan.inputs[0]
+        if written != [0] or output is not inputs[0] or (before.requires_grad and not plan.has_grad):
+            return None
+        if kind_of(output)._replace(requires_grad=before.requires_grad) != before:
             return None
         plan, inputs, numbers = dataclasses.replace(plan, is_in_place=True), [], {}
     results = [leaf for leaf in leaves if leaf is not None and id(leaf) not in numbers]
@@ -144,6 +183,9 @@ def _with_output(plan: Plan, row_dimensions: int | None) -> Plan | None:
         type(one) is not Tensor or one.layout is not torch.strided or one.numel() > MOST_ELEMENTS for one in results
     ):
         return None
+    if all(leaf is None for leaf in leaves):  # It is called for an effect.
+        return None
+    plan.weights = [tensor for tensor in weights_behind(results, {}) if isinstance(tensor, nn.Parameter)]
     plan.structure = None if structure.is_leaf() else structure
     plan.is_flat = list(map(id, output if type(output) is tuple else [output])) == list(map(id, results))
     plan.leaves = [None if leaf is None else numbers.get(id(leaf), kind_of(leaf)) for leaf in leaves]

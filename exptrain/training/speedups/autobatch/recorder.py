@@ -16,6 +16,7 @@ from exptrain.training.speedups.autobatch.planner import Planner
 from exptrain.training.speedups.autobatch.plans import CannotPutOff, Plan
 from exptrain.training.speedups.autobatch.report import Cost, Report, named
 from exptrain.training.speedups.autobatch.turns import Turns
+from exptrain.training.speedups.autobatch.views import Views, is_alone
 from exptrain.training.speedups.autobatch.weight_gradients import WeightGradients
 
 _MOST_CALLS = 50_000
@@ -39,8 +40,9 @@ class Recorder:
         self._mode = _Mode.RECORDING
         self._inside: str | None = None
         """The name of the module that the running sample is in."""
-        self._aliased: list[tuple[Tensor, int]] = []
-        """With their versions, the real tensors that would share memory with a placeholder."""
+        self._views, self._with_usual_keys = Views(), intercept.present_dispatch_keys()
+        self.copied_from: dict[Any, Value] = {}
+        """By its node in autograd's graph, the result that each real tensor was made from."""
 
     def run(self, samples: list[Callable[[], Any]]) -> list[Any]:
         """The samples' results. Once there are many calls, the remaining samples are left for another pass."""
@@ -61,9 +63,8 @@ class Recorder:
             raise
         finally:
             Pending.handler, self._mode = outside, _Mode.PLAIN
-        if any(tensor._version != version for tensor, version in self._aliased):
-            raise OneAtATime("a tensor is changed in place that shares its memory with another, as a view does")
-        return settled(results)  # type: ignore[no-any-return]
+        self._views.check()
+        return settled(results, self._settle)  # type: ignore[no-any-return]
 
     def module_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         planner, call = self._planner, intercept.plain_call(module)
@@ -78,7 +79,7 @@ class Recorder:
             self.report.add_obstacle(Cost.LATER_SAMPLES, f"{named(name)} runs call by call, since {reason}")
             self._wait(self._turns.wait_for_earlier)
             return self._plainly(call, args, kwargs)
-        if name and intercept.surroundings() == self._surroundings and not intercept.is_in_autograd_function():
+        if name and intercept.surroundings() == self._surroundings:
             plan, inputs = planner.for_module(module, args, kwargs)
             if plan:
                 return self._put_off(plan, inputs, name)
@@ -91,22 +92,23 @@ class Recorder:
     def _operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _OF_AUTOGRAD:
             raise OneAtATime(f"the model or the step calls {function.__name__}")
-        if self._mode is _Mode.RECORDING and intercept.is_in_autograd_function():
-            raise OneAtATime("an autograd Function is called by another name than `Class.apply`")
-        if self._mode is _Mode.RECORDING and intercept.surroundings() == self._surroundings:
+        if intercept.surroundings() != self._surroundings:
+            if intercept.is_in_autograd_function():
+                raise OneAtATime("an autograd Function is called by another name than `Class.apply`")
+        elif self._mode is _Mode.RECORDING:
             if function is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and args[0].own is None:
-                mask = function(
-                    torch.empty_like(args[0].value.kind.empty()).fill_(1), kwargs["p"]
-                )  # Drawn in its turn.
-                return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
+                return _dropout(args[0], kwargs["p"], inplace=kwargs["inplace"])
             plan, inputs = self._planner.for_operation(function, args, kwargs)
-            if plan and (not plan.is_in_place or _is_free(inputs[0])):
+            if plan and (not plan.is_in_place or _may_change(inputs[0])):
                 return self._put_off(plan, inputs, self._inside)
-        return Pending.with_values(function, *settled((args, kwargs), lambda one: self._settle(one, function)))
+        args, kwargs = settled((args, kwargs), functools.partial(self._settle, function=function))
+        output = Pending.with_values(function, args, kwargs)
+        self._views.check(args[:1])  # Here the error can still name the user's line.
+        return output
 
     def _plainly(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Runs code that must see real tensors only."""
-        args, kwargs = settled((args, kwargs), lambda one: self._settle(one, function))
+        """Runs code that records nothing. Its lists and dicts stay the caller's own, since it may change them."""
+        args = [self._settle(one, function) if type(one) is Pending else one for one in args]
         mode, self._mode = self._mode, _Mode.PLAIN
         try:
             return function(*args, **kwargs)
@@ -119,46 +121,44 @@ class Recorder:
         if results:
             self._calls.append(call)
             self._recorded += 1
-        if plan.has_views:
-            self._note_views([inputs[number] for number in plan.viewed], results)
         if len(self._calls) >= _MOST_CALLS:
             self._wait(self._turns.wait)
         if plan.is_in_place:
             inputs[0].value = results[0]
             return inputs[0]
+        new = tuple(map(Pending.of, results))
+        if plan.has_views:
+            self._views.add([inputs[number] for number in plan.viewed], new)
         if plan.is_flat:
-            return Pending.of(results[0]) if plan.structure is None else tuple(map(Pending.of, results))
-        new = map(Pending.of, results)
-        leaves = [next(new) if isinstance(one, Kind) else None if one is None else inputs[one] for one in plan.leaves]
+            return new[0] if plan.structure is None else new
+        take = iter(new).__next__
+        leaves = [take() if isinstance(one, Kind) else None if one is None else inputs[one] for one in plan.leaves]
         return leaves[0] if plan.structure is None else plan.structure.unflatten(leaves)
 
-    def _note_views(self, viewed: list[Any], results: list[Value]) -> None:
-        for value in results:
-            value.is_aliased = True
-        for one in viewed:
-            if type(one) is Pending and one.own is None:
-                one.value.is_aliased = True
-            else:
-                self._aliased.append((_real(one), _real(one)._version))
-
-    def _settle(self, pending: Pending, function: Any) -> Tensor:
-        if pending.own is None and pending.value.call is not None:
+    def _settle(self, pending: Pending, function: Any = None) -> Tensor:
+        if pending.own is not None:
+            return pending.own
+        if pending.value.call is not None:
             if self._inside is not None:
-                name = getattr(getattr(function, "__self__", function), "__name__", "a module")
-                self.report.add_obstacle(Cost.ITS_SAMPLE, f"{named(self._inside)} waits for the values in {name}")
+                text = f"{named(self._inside)} waits for the values in {_name_of(function)}"
+                self.report.add_obstacle(Cost.ITS_SAMPLE, text)
             self._wait(self._turns.wait)
-        if pending.own is None and pending.value.is_aliased:
-            self._aliased.append((pending.settle(), 0))
-        return pending.settle()
+        with self._with_usual_keys():
+            own = self._views.settle(pending)
+        if own.grad_fn:
+            self.copied_from[own.grad_fn] = pending.value
+        return own
 
     def _wait(self, how: Callable[[], None]) -> None:
-        if intercept.surroundings() != self._surroundings:
-            raise OneAtATime("a module's output is used under an autocast, checkpoint or transform of the model's own")
+        if intercept.surroundings().blocks != self._surroundings.blocks:
+            raise OneAtATime(
+                "a module's output is used in a `with` block or a transform that would hold for all samples"
+            )
         if self._mode is _Mode.JOINING or self._planner.is_trying:
             raise OneAtATime("a module uses another's output that it does not get as an argument")
         self._check_state()
         own, self._mode, self._inside = (self._mode, self._inside), _Mode.RECORDING, None
-        with torch.set_grad_enabled(self._has_grad):
+        with torch.set_grad_enabled(self._has_grad), self._with_usual_keys():
             how()
         self._mode, self._inside = own
 
@@ -173,13 +173,20 @@ class Recorder:
 def _value_of(tensor: Tensor, kind: Kind) -> Value:
     if type(tensor) is Pending and tensor.own is None:
         return tensor.value
-    return Value(kind, None, _real(tensor).clone())  # The sample may change it before the call is made.
+    real = tensor.settle() if type(tensor) is Pending else tensor
+    return Value(kind, None, real.clone())  # The sample may change it before the call is made.
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return tensor.settle() if type(tensor) is Pending else tensor
+def _may_change(tensor: Tensor) -> bool:
+    return type(tensor) is Pending and tensor.own is None and is_alone(tensor)
 
 
-def _is_free(tensor: Tensor) -> bool:
-    """Whether nothing but this placeholder would see a change in place."""
-    return type(tensor) is Pending and tensor.own is None and not tensor.value.is_aliased
+def _dropout(pending: Pending, probability: float, *, inplace: bool) -> Tensor:
+    """The mask is drawn now, from the sample's own random numbers, and only the product is put off."""
+    mask = functional.dropout(torch.ones_like(pending.kind.empty()), probability)
+    return pending.mul_(mask) if inplace else pending * mask
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "a function")
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name.replace("_call_impl", "a module")  # type: ignore[no-any-return]

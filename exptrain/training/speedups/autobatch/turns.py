@@ -14,6 +14,7 @@ class Turns:
     def __init__(self, make_calls: Callable[[], None]) -> None:
         self._make_calls = make_calls
         self._samples: list[greenlet] = []
+        """A greenlet is true from its start until it ends."""
         self._waiting_for_earlier: set[greenlet] = set()
 
     def start(self, work: Callable[[], Any]) -> None:
