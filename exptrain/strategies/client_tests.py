@@ -19,7 +19,7 @@ ByClient = dict[str, dict[str, float]]
 def report_client_tests(worker: Worker, clients: list[Client]) -> bool:
     """All ranks call it together. Returns False if the run was told to stop meanwhile."""
     world, tested = worker.world, [client for client in clients if len(client.test)]
-    if len(clients) < 2 or not tested:
+    if len(tested) < 2:  # A lone one, such as the file `test.csv`, is just the test part.
         return True
     mine = {client.name: _metrics(worker, client.test) for client in tested[world.rank :: world.size]}
     found = {name: one for some in world.all_gather(mine) for name, one in some.items() if one}

@@ -150,13 +150,13 @@ class FedAvg(Averaging):
         return dict(sorted(item for losses in ranks for item in losses.items()))
 
     def state(self) -> dict[str, Any]:
-        of_server = {"server": self._server.optimizer.state_dict()} if self._server else {}
+        of_server = {"server": self._server.state()} if self._server else {}
         return {"fixed": {"clients": self._count}} | of_server
 
     def load(self, state: dict[str, Any]) -> None:
         """A client's optimizer starts afresh each round, so only the server's is restored."""
         if self._server:
-            self._server.optimizer.load_state_dict(copy.deepcopy(state["server"]))
+            self._server.load(state["server"])
 
     def _client_optimization(self) -> Optimization:
         if self._proximal:
@@ -181,9 +181,8 @@ class FedAvg(Averaging):
         if len(client.val) and self._is_validated(epochs):
             if (tallies := measure(worker, "val", client.val.split(job.batch_size_of("val")))) is None:
                 return False
-            self._losses[f"client_val_loss/{client.name}"] = job.task.metrics(functools.reduce(add_tallies, tallies))[
-                "loss"
-            ]
+            metrics = job.task.metrics(functools.reduce(add_tallies, tallies))
+            self._losses[f"client_val_loss/{client.name}"] = metrics["loss"]
         if self._keep_clients:
             worker.send(File(f"clients/{client.name}.pt", as_file(snapshot(job.model))))
         return True

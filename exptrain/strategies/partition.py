@@ -1,7 +1,7 @@
 """Dividing the samples among `fedavg`'s clients."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -27,7 +27,7 @@ class Client:
     train: Part
     val: Tensor
     """Its rows of the validation part, dealt out by the same rule."""
-    test: Tensor
+    test: Tensor = field(default_factory=lambda: torch.arange(0))
 
 
 def make_clients(
@@ -108,7 +108,7 @@ class _ByClass:
         if not (least := -(-classes // count)) <= each <= classes:
             raise ConfigError(
                 f"strategy.classes_per_client={each}: for {count:,} clients to hold the training part's {classes:,} "
-                f"classes, it must be from {least:,} to {classes:,}."
+                f"classes, it must be from {least:,} to {classes:,}. Change it, or strategy.clients."
             )
         holds, turns = np.zeros((count, classes), bool), np.arange(max(count, classes))
         holds[turns % count, turns % classes] = True

@@ -1,5 +1,6 @@
 """`strategy.server_optimizer`: FedAvgM (Hsu et al., 2019), FedAdam (Reddi et al., 2021) and their like."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from exptrain.config.settings import Spec
 from exptrain.errors import ConfigError
 from exptrain.strategies.weighted_average import WeightedAverage
 from exptrain.system.process import isolated
+from exptrain.training.device import CPU, moved
 from exptrain.training.torch_internals import load_dynamo
 
 _KEY = "strategy.server_optimizer"
@@ -28,6 +30,19 @@ class ServerOptimizer:
             anchor.grad = change.neg().to(anchor.dtype)
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def state(self) -> dict[str, Any]:
+        return moved(self.optimizer.state_dict(), CPU)  # type: ignore[no-any-return]
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """`load_state_dict` alone casts all state to the weights' type, after which NAdam rounds differently."""
+        self.optimizer.load_state_dict(copy.deepcopy(saved))
+        weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        for number, weight in enumerate(weights):
+            for key, value in saved.get("state", {}).get(number, {}).items():
+                if isinstance(value, Tensor):
+                    state = self.optimizer.state[weight]
+                    state[key] = value.to(state[key].device, copy=True)
 
 
 def try_server_optimizer(spec: Any, tensors: Iterable[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """FedProx, the server's optimizer and the clients' test metrics, against plain PyTorch."""
 
 import copy
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +13,8 @@ from torch.nn import functional
 
 import exptrain
 from exptrain.models.lenet import LeNet
+from exptrain.strategies.server_optimizer import ServerOptimizer
+from exptrain.strategies.weighted_average import WeightedAverage
 from exptrain.training.speedups.compiled.steady import SteadySteps
 from tests import mine, plain
 from tests.harness import Command, Run, assert_close, killed_and_resumed, own, refusal, train
@@ -89,6 +92,22 @@ def test_a_killed_run_resumes_to_the_bit():
     words = *own(), "strategy=fedavg", "strategy.workers=1", "trainer.batch_size=101", "trainer.precision=fp32"
     words += *words_of(**METHODS["both"]), "trainer.epochs=5", "trainer.validate_every_epochs=5"
     assert_close(killed_and_resumed(*words, at_step=3).weights(), train(*words).weights(), 0)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "NAdam"])
+def test_a_loaded_server_optimizer_goes_on_to_the_bit(name):
+    def after_rounds(count, weights, state=None):
+        average = WeightedAverage([weights])
+        average.change[0].fill_(0.3)
+        server = ServerOptimizer({"_target_": f"torch.optim.{name}", "lr": 0.1}, average)
+        if state:
+            server.load(state)
+        for _ in range(count):
+            server.step()
+        return average.anchor[0], server.state()
+
+    start = torch.ones(3, dtype=torch.float64)
+    assert torch.equal(after_rounds(3, *after_rounds(2, start))[0], after_rounds(5, start)[0])
 
 
 def test_the_proximal_term_with_clipping_ignored_labels_and_frozen_tied_or_unused_weights():
@@ -220,6 +239,15 @@ def test_the_worst_client_is_by_the_monitored_metric_and_a_metric_may_fail_on_a_
 
 def test_one_test_set_for_all_sites_belongs_to_none_of_them():
     summary = train(*SITES, "data.test._target_=tests.mine.Points", "strategy.workers=1").summary
+    assert summary["test"] and "worst_client" not in summary
+
+
+def test_a_tables_test_file_is_not_the_worst_client():
+    Path("sites").mkdir()
+    for name in ("north", "south", "test"):
+        Path("sites", f"{name}.csv").write_text("x,y\n" + "".join(f"{n},{n / 7}\n" for n in range(20)))
+    words = "data=table", "data.path=sites", "data.targets=y", "trainer.epochs=1"
+    summary = train(*words, "strategy=fedavg", "strategy.workers=1").summary
     assert summary["test"] and "worst_client" not in summary
 
 
