@@ -49,7 +49,7 @@ def train_here(
             afterwards.enter_context(context)
         afterwards.callback(targets.take_from_python, {})
         if not dist.is_initialized():
-            afterwards.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            afterwards.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         sys.path.append(str(Path.cwd()))
         os.chdir(folder.home())
         contextvars.copy_context().run(supervise)

@@ -157,7 +157,7 @@ class Runner:
             train_here(self._config, self._given, self._folder, self._signals.stop, handle)
         except KeyboardInterrupt:
             return self._interruption()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure, kind = Failure.of_exception("", error), TrainingError if self._has_begun else ConfigError
             return kind(self._redact(failure.cause), self._redact(failure.details))
         finally:
