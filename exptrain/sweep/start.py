@@ -160,7 +160,12 @@ def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Sig
 
 def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Path) -> None:
     plans.import_once()
-    plans.check_targets((plan["name"], config) for plan, config in planned)
+    from exptrain.training.device import gpus_hidden
+
+    # The runs inherit the user's modules, which may choose a device as they are imported.
+    is_on_cpu = all(config.settings.trainer.device == "cpu" for _, config in planned)
+    with gpus_hidden() if is_on_cpu else contextlib.nullcontext():
+        plans.check_targets((plan["name"], config) for plan, config in planned)
     nodes = resolved_launcher(sweep.launcher, path, planned[0][1].stored)["nodes"] if _slurm_of(sweep) else 1
     for _, config in planned if nodes > 1 else ():
         # The job would refuse it too, but only after its wait in the queue.

@@ -36,7 +36,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 class Net(mine.Net):
     def forward(self, x):
-        mine.note({journal!r}, started=torch.cuda.is_initialized(), available=torch.cuda.is_available())
+        mine.note({journal!r}, started=torch.cuda.is_initialized(), available=torch.cuda.is_available(), on=DEVICE)
         return super().forward(x)
 """
 
@@ -54,7 +54,7 @@ def asking():
 
 
 def assert_no_pass_saw_a_gpu():
-    assert {(note["started"], note["available"]) for note in mine.notes("passes")} == {(False, False)}
+    assert {(one["started"], one["available"], one["on"]) for one in mine.notes("passes")} == {(False, False, "cpu")}
 
 
 def adams_weights():
