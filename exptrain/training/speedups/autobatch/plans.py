@@ -121,6 +121,9 @@ def make_plan(
     kinds = [tensor.kind if type(tensor) is Pending else kind_of(tensor) for tensor in inputs]
     if not kinds or any(kind.shape.numel() > MOST_ELEMENTS for kind in kinds):
         return None
+    floats = [kind for kind in kinds if kind.dtype.is_floating_point]
+    if len({kind.dtype for kind in floats}) > 1 and any(not kind.shape for kind in floats):
+        return None  # A scalar in fp64 yields to a vector in fp32, but a stack of such scalars would not.
     keywords = {name: _template(value, shared) for name, value in kwargs.items()}
     plan = Plan(target, _template(args, shared), keywords, kinds, torch.is_grad_enabled())
     # On a stack of its own, so that no traceback from it can keep the sample's placeholders alive: see views.py.
