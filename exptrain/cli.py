@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from exptrain import api
+from exptrain.config.secrets import Redactor
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, suggest
 from exptrain.system.failure import ChildFailed
 from exptrain.system.wording import counted
@@ -49,6 +50,7 @@ class Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    redact = Redactor({}, texts=words)
     try:
         if words and words[0] in COMMANDS:
             COMMANDS[words[0]](Parser(f"exptrain {words[0]}"), words[1:])
@@ -60,11 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except ExptrainError as error:
         if error.details:
-            print(error.details.rstrip(), file=sys.stderr)
-        print(error if isinstance(error, Interrupted) else f"error: {str(error).strip()}", file=sys.stderr)
+            print(redact(error.details.rstrip()), file=sys.stderr)
+        print(error if isinstance(error, Interrupted) else f"error: {redact(str(error).strip())}", file=sys.stderr)
         return error.exit_status
     except ChildFailed as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         return ConfigError.exit_status
     return 0
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from exptrain.config.compose import Composer
 from exptrain.config.resolved import Config
-from exptrain.config.secrets import Redactor
 from exptrain.errors import ConfigError, ExptrainError, Interrupted
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Screen
@@ -23,7 +22,7 @@ _WHERE_NO_PROMPT = "under exptrain check. Train with strategy.workers=1, or set 
 def start_check(overrides: Sequence[str], config_dir: str | None) -> None:
     """Returns if the weights agree with the plain loop's, and raises otherwise."""
     config = Composer(config_dir).compose(overrides, given=[]).config
-    redact, screen = Redactor(config.from_environment), Screen()
+    redact, screen = config.redactor(), Screen()
     with Signals() as signals, tempfile.TemporaryDirectory(prefix="exptrain-") as scratch:
         child = Child("the check", lambda channel: _check(config, Path(scratch), channel), sign_errors=False)
         try:

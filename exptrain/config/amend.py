@@ -21,10 +21,10 @@ def amend(stored: dict[str, Any], words: Sequence[str]) -> Config:
             if (chosen := stored["choices"].get(override.key)) != override.value:
                 raise ConfigError(f"{override}: this run has {override.key}={chosen}, which cannot change.")
             continue
-        with explained():
+        with explained(words):
             parsed = OverridesParser.create().parse_override(override.for_hydra())
             if parsed.is_sweep_override():
-                raise ConfigError(f"{override} has several values. Write a list as [a,b].")
+                raise ConfigError(f"{override.key} has several values. Write a list as [a,b].")
             value = parsed.value()
             # The run's own paths are relative to where it was started; a new one is relative to here.
             is_path = override.key.startswith("data.") and override.key.endswith(("path", ".list"))

@@ -3,12 +3,13 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Collection
 from typing import Any
 
 from exptrain.config.packaged import with_later_keys
 from exptrain.config.resolved import flatten
-from exptrain.config.secrets import HIDDEN
+from exptrain.config.secrets import HIDDEN, without_logins
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError
 
@@ -30,7 +31,9 @@ def refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
     old, new = dict(flatten(with_later_keys(before))), dict(flatten(with_later_keys(after)))
     for key in old.keys() | new.keys():
         was, now = old.get(key), new.get(key)
-        if was == now or key.startswith(_MAY_CHANGE_ON_RESUME) or _was_not_stored(was) or _is_moved_data(key, was, now):
+        if now in (was, without_logins(was)):  # An older release may have stored what is now hidden.
+            continue
+        if key.startswith(_MAY_CHANGE_ON_RESUME) or _was_not_stored(was) or _is_moved_data(key, was, now):
             continue
         if key != _length_key(old) or now is None:
             raise ConfigError(
@@ -67,7 +70,7 @@ def difference_between_hosts(
 
 def refuse_missing_logins(settings: Settings) -> None:
     for key, value in flatten(settings.model_dump(exclude={"tracking"})):
-        if f"://{HIDDEN}@" in str(value) or f"={HIDDEN}" in str(value):
+        if re.search(rf"(://|= ?){re.escape(HIDDEN)}", str(value)):
             raise ConfigError(f"The login in {key} was not stored. Add {key}=… to the command again.")
 
 

@@ -12,14 +12,16 @@ from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from yaml import YAMLError
 
 from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
-from exptrain.config.hydra_internals import config_loader
+from exptrain.config.hydra_internals import config_loader, defaults_loop
+from exptrain.config.limits import CIRCLE
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults, is_set_by_options
 from exptrain.config.resolved import Config, resolve
+from exptrain.config.secrets import Redactor
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
 from exptrain.errors import ConfigError, suggest
 
@@ -50,7 +52,7 @@ class Composer:
         A sweep's run has a `number`, and its `run_dir` is relative to the sweep's folder.
         """
         overrides = [Override.parse(word) for word in words]
-        with explained():
+        with explained(words):
             whole = self.load(overrides)
             if number is None and whole.search.trials is not None:
                 raise ConfigError("search.trials describes a sweep. Add -m to the command.")
@@ -58,11 +60,10 @@ class Composer:
                 raise ConfigError("The Slurm launcher submits only with -m, a single run too. Add -m to the command.")
             whole.hydra.job.num = whole.hydra.job.id = number or 0
             job: Any = OmegaConf.to_container(whole.hydra.job)  # Unresolved, since it repeats the overrides.
-            whole.hydra.job.override_dirname = job["override_dirname"].replace("++", "")
+            whole.hydra.job.override_dirname = Redactor({}, texts=words)(job["override_dirname"].replace("++", ""))
             with _hydra_resolver(whole):
+                config = resolve(self._job_config(whole, overrides, given))
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
-                raw = self._job_config(whole, overrides, given)
-                config = resolve(raw)
         check_arguments(config.settings)
         raw_dir = str(OmegaConf.to_container(whole.hydra.run)["dir"])  # type: ignore[index,call-overload]
         return Composed(config, run_dir, run_dir_is_default="${now:" in raw_dir)
@@ -125,24 +126,34 @@ def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Turns Hydra's errors into a `ConfigError` that says what to do."""
+def explained(words: Sequence[str] = ()) -> Iterator[None]:
+    """Turns Hydra's errors into a `ConfigError` that says what to do, and quotes no password of the `words`."""
     try:
         yield
-    except MissingConfigException as error:
+    except (HydraException, OmegaConfBaseException, YAMLError, RecursionError) as error:
+        raise ConfigError(Redactor({}, texts=words)(_explanation(error))) from None
+
+
+def _explanation(error: Exception) -> str:
+    if loop := defaults_loop(error):
+        return f"The defaults lists form a loop: {' includes '.join(loop)}. Remove one of these entries."
+    if isinstance(error, RecursionError) or "maximum recursion depth" in str(error):
+        return CIRCLE
+    if isinstance(error, MissingConfigException):
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if option in ("submitit_slurm", "submitit_local"):
-            raise ConfigError(MISSING_EXTRA) from None
+            return MISSING_EXTRA
         if not error.options:
-            raise ConfigError(str(error).splitlines()[0]) from None
-        raise ConfigError(f"There is no option {group}={option}. {suggest(option, error.options)}") from None
-    except OverrideParseException as error:
-        raise ConfigError(f"Cannot read {error.override.lstrip('+')}. Put the value in quotes.") from None
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        text = str(error).replace("++", "")
-        if swept := re.match(r"Ambiguous value for argument '(.*)'", text):
-            raise ConfigError(f"{swept[1]} has several values. Add -m for a sweep, or write a list as [a,b].") from None
-        if swept := re.match(r"Sweep parameters '(.*)' requires", text):
-            raise ConfigError(f"{swept[1]} describes a sweep. Add -m to the command.") from None
-        cause = f": {error.__cause__}" if error.__cause__ else ""
-        raise ConfigError(" ".join(f"{text}{cause}".split("full_key")[0].split())) from None
+            return str(error).splitlines()[0]
+        return f"There is no option {group}={option}. {suggest(option, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override.lstrip('+')}. Put the value in quotes."
+    if isinstance(error, GrammarParseError):  # Its message quotes the value, which may be a password.
+        return f"{error.full_key or 'A value'} has a ${{ that starts no interpolation. Close it, or write it as \\${{."
+    text = str(error).replace("++", "")
+    if swept := re.match(r"Ambiguous value for argument '(.*)'", text):
+        return f"{swept[1]} has several values. Add -m for a sweep, or write a list as [a,b]."
+    if swept := re.match(r"Sweep parameters '(.*)' requires", text):
+        return f"{swept[1]} describes a sweep. Add -m to the command."
+    cause = f": {error.__cause__}" if error.__cause__ else ""
+    return " ".join(f"{text}{cause}".split("full_key")[0].split())

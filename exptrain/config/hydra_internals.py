@@ -3,6 +3,7 @@
 import argparse
 import copy
 import pickle
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,6 +13,8 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf
+
+from exptrain.config.limits import DEEPEST, check_yaml
 
 _MOST_CACHED = 1000
 _cache: dict[Hashable, bytes] = {}
@@ -42,6 +45,16 @@ def callbacks(config: DictConfig) -> Any:
     return _private("callbacks:Callbacks")(config)
 
 
+def defaults_loop(error: BaseException) -> list[str]:
+    """The configs that include each other, if that is how Hydra ran out of stack. The first is also the last."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    paths = [frame.f_locals.get("path") for frame in frames if frame.f_code.co_name == "_create_defaults_tree_impl"]
+    for start, path in enumerate(paths if len(paths) > DEEPEST else ()):
+        if path in paths[start + 1 :]:
+            return [str(each) for each in paths[start : paths.index(path, start + 1) + 1]]
+    return []
+
+
 def _private(name: str) -> Any:
     return resolve_name(f"hydra._internal.{name}")
 
@@ -62,8 +75,13 @@ def _caching_loader(plain: Any, search_path: Any) -> ConfigLoader:
             return path if is_hydras_own else None
 
         def load_config(self, config_path: str) -> Any:
-            load = super().load_config
-            return _cached(self.cache_key(config_path), lambda: load(config_path))
+            return _cached(self.cache_key(config_path), lambda: self.load_checked(config_path))
+
+        def load_checked(self, path: str) -> Any:
+            source = find_source(self, path, ObjectType.CONFIG)
+            if source and source.scheme() == "file" and source.provider != "main":  # Ours need no check.
+                check_yaml(Path(source.path, file_name(path)))
+            return super().load_config(path)
 
         def __deepcopy__(self, memo: dict[int, Any]) -> Self:
             """Hydra copies it only to give it other sources. A deep copy would take in all of its `ConfigStore`."""

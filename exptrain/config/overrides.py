@@ -4,11 +4,14 @@ import re
 from dataclasses import dataclass
 
 from exptrain.config.groups import GROUPS
+from exptrain.config.limits import check_override
+from exptrain.config.secrets import secret_spans, without_login
 from exptrain.errors import ConfigError
 
 # Values made only of these need no quotes in Hydra's grammar.
 _PLAIN = re.compile(r"[\w/\-+.$%*@?|: \t]*", re.ASCII)
 _SWEEP_FUNCTION = re.compile(r"(range|choice|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*\)")
+_ADDRESS = re.compile(r"[\w+]+://")
 _LOG_RANGE = re.compile(r"log\(([-+.\de ]+,[-+.\de ]+)\)")
 
 
@@ -23,8 +26,9 @@ class Override:
         key, equals, value = word.partition("=")
         if key.startswith("~"):
             return cls(key[1:], None)
-        if not equals or not key.lstrip("+"):
-            raise ConfigError(f"{word!r} is not an override. Write KEY=VALUE, such as trainer.epochs=3.")
+        if not equals or not key.lstrip("+") or "://" in key:
+            raise ConfigError(f"{without_login(word)!r} is not an override. Write KEY=VALUE, such as trainer.epochs=3.")
+        check_override(key, value)
         return cls(key.lstrip("+"), value)
 
     def __str__(self) -> str:
@@ -64,8 +68,11 @@ def _quoted(value: str) -> str:
 
 def _split_at_commas(value: str) -> list[str]:
     items, depth, quote = [""], 0, ""
-    for character in value:
-        if quote:
+    secrets = secret_spans(value) if _ADDRESS.match(value) and "${" not in value else []
+    for index, character in enumerate(value):
+        if any(start <= index < end for start, end in secrets):
+            pass  # A password's comma or bracket is not Hydra's.
+        elif quote:
             quote = "" if character == quote else quote
         elif character in "'\"" and items[-1].rstrip()[-1:] in ("", *"[{(,:"):
             quote = character

@@ -8,8 +8,10 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
+from pydantic import BaseModel
 
-from exptrain.config.secrets import Redactor, may_be_secret, without_login
+from exptrain.config.limits import CIRCLE, check_composed
+from exptrain.config.secrets import Redactor, may_be_secret, without_login, without_logins
 from exptrain.config.settings import Settings, check
 from exptrain.errors import ConfigError
 
@@ -25,8 +27,13 @@ class Config:
     from_environment: dict[str, str]
     """The variables that the config read."""
 
+    def redactor(self, uri: str | None = None) -> Redactor:
+        """Hides all of this config's secrets, and those of the store's `uri`."""
+        return Redactor(self.from_environment, uri, _texts(self.settings))
+
 
 def resolve(raw: dict[str, Any]) -> Config:
+    check_composed(raw)
     root = OmegaConf.create(raw)
     read: list[tuple[str, str]] = []
 
@@ -54,10 +61,13 @@ def resolve(raw: dict[str, Any]) -> Config:
             value = parent[name]
             value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
-            raise ConfigError(f"{key}={written}: {str(error).splitlines()[0]}") from None
+            reason = Redactor(dict(read), written)(str(error).splitlines()[0])
+            raise ConfigError(
+                f"{key}={without_login(written)}: {CIRCLE if 'RecursionError' in reason else reason}"
+            ) from None
         if not key.startswith(_NEVER_SECRET) and any(may_be_secret(drawn) for _, drawn in read[reads_before:]):
             return value, without_login(written)
-        return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else value
+        return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else without_logins(value)
 
     OmegaConf.register_new_resolver("oc.env", noting_env, replace=True)
     try:
@@ -67,7 +77,15 @@ def resolve(raw: dict[str, Any]) -> Config:
     try:
         return Config(check(values), stored, dict(read))
     except ConfigError as error:
-        raise ConfigError(Redactor(dict(read))(str(error))) from None
+        raise ConfigError(Redactor(dict(read), texts=_texts(values))(str(error))) from None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple | BaseModel):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,21 +1,77 @@
-"""Keeps credentials out of everything that a run writes."""
+"""Keeps credentials out of everything that a run writes.
+
+People paste a password into an address as it is, with its `/`, `@` or spaces, and each library then cuts the address
+at another place. So all that is a secret under any reading is hidden.
+"""
 
 import json
 import re
-from collections.abc import Mapping
-from urllib.parse import unquote
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote, unquote_plus
 
 HIDDEN = "***"
 
-# A password may hold a slash; `host:5000/path@x` is no login. A database's user name alone is no secret.
-_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)\S*|(?:(?<=http://)|(?<=https://))[^/\s]+)@")
-_IN_QUERY = re.compile(r"([?&][\w-]*(?:password|pwd|token|secret|key|sig)[\w-]*=)([^&\s]+)", re.IGNORECASE)
+Span = tuple[int, int]
+
+_SCHEME_END = re.compile(r"(?<=\w)://")
+# What may stand before an address that fills the rest of its line: a key, as it is typed or as YAML has it.
+_BEFORE_VALUE = re.compile(r" *(?:- )?(?:[\w.]+: )?\S*")
+_NEXT_ADDRESS = re.compile(r"""[,\s'"][a-z][\w+]{0,30}://|\n|\Z""")
+_QUOTE_BEFORE = re.compile(r"""(['"])[\w+:]+\Z""")
+_UP_TO_QUOTE = {quote: re.compile(rf"(?:\\.|[^{quote}\\])*") for quote in "'\""}
+_WORD = re.compile(r"\S*")
+# `bob:2024/pw@host` cannot be told from `host:2024/path@x`, unless the first word can only be a host.
+_PLAIN_HOST = r"(?:localhost|\d+\.\d+\.\d+\.\d+):\d+[/?]"
+_WITH_PASSWORD = re.compile(rf"(?!{_PLAIN_HOST})([^/?:\[]*:.*)@")
+_USER_ALONE = re.compile(r"([^/?]+)@")
+_PASSWORD_KEY = r"(?:password|passwd|pwd)"
+_NOT_A_VARIABLE = r"(?! ?\$\{oc\.env:\w+\})"
+_IN_QUERY = re.compile(
+    rf"[?&](?:odbc_connect=(?=.*{_PASSWORD_KEY}(?:%20|[+ ])?(?:%3D|={_NOT_A_VARIABLE}))(.+)"
+    rf"|[\w-]*(?:{_PASSWORD_KEY}|token|secret|key|sig)[\w-]*=((?:(?!&[\w.-]+=).)+))",
+    re.IGNORECASE,
+)
+# As ODBC, JDBC and libpq write it. Each quotes in its own way, so the rest of the line is hidden.
+_IN_CONNECTION_STRING = re.compile(rf"(?:^|[;\s='\"]){_PASSWORD_KEY} ?={_NOT_A_VARIABLE} ?(.+)", re.IGNORECASE)
+_WHERE_PARSERS_CUT = re.compile(r"""[@/:?#&;,=$'"\\\s\[\]{}]""")
 _SHORTEST_SECRET, _SHORTEST_LINE = 4, 8
 
 
 def without_login(text: str) -> str:
-    """`text` with the credentials of any URI in it hidden."""
-    return _IN_QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text))
+    """`text` with the credentials of any URI or connection string in it hidden."""
+    kept, position = [], 0
+    for start, end in secret_spans(text):
+        kept += [text[position:start], HIDDEN]
+        position = end
+    return "".join(kept) + text[position:]
+
+
+def without_logins(value: Any) -> Any:
+    """`without_login` for each text in a config's value."""
+    if isinstance(value, dict):
+        return {name: without_logins(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_logins(item) for item in value]
+    return without_login(value) if isinstance(value, str) else value
+
+
+def secret_spans(text: str) -> list[Span]:
+    """Where `text` holds credentials, in order. No two overlap."""
+    merged: list[Span] = []
+    for start, end in sorted(_readings(text)):
+        if merged and start <= merged[-1][1]:
+            start, earlier_end = merged.pop()
+            end = max(end, earlier_end)
+        merged.append((start, end))
+    return merged
+
+
+def split_login(uri: str) -> tuple[str, str, str]:
+    """The scheme, the `user:password` or else an empty text, and all from the host on."""
+    scheme, _, rest = uri.partition("://")
+    login = _WITH_PASSWORD.match(rest)
+    return (scheme, login[1], rest[login.end() :]) if login else (scheme, "", rest)
 
 
 def usable_without_login(uri: str) -> str:
@@ -28,6 +84,43 @@ def may_be_secret(value: str) -> bool:
     return len(value) >= _SHORTEST_SECRET and not re.fullmatch(r"-?\d{1,5}|-?\d*\.\d+|[\d.]+e-?\d+", value)
 
 
+def _readings(text: str) -> Iterator[Span]:
+    """What is a secret under one reading or another."""
+    yield from (found.span(1) for found in _IN_CONNECTION_STRING.finditer(text))
+    for start, end in _addresses(text) if "://" in text else [(0, len(text))]:
+        yield from (found.span(found.lastindex or 0) for found in _IN_QUERY.finditer(text, start, end))
+        # A database's user name alone is no secret, but a web server's is usually a token.
+        is_web = text.endswith(("http://", "https://"), 0, start)
+        login = _WITH_PASSWORD.match(text, start, end) or (is_web and _USER_ALONE.match(text, start, end))
+        if login and start:
+            yield login.span(1)
+
+
+def _addresses(text: str) -> Iterator[Span]:
+    """From each `://` to the end of that address. In a sentence a space ends it, unless it stands in quotes."""
+    fills_its_line = "\n" not in text and _BEFORE_VALUE.fullmatch(text.partition("://")[0])
+    for scheme in _SCHEME_END.finditer(text):
+        start = scheme.end()
+        end = next(_NEXT_ADDRESS.finditer(text, start)).start()
+        if not fills_its_line:
+            quote = _QUOTE_BEFORE.search(text, max(0, start - 50), scheme.start())
+            readings = [_WORD, _UP_TO_QUOTE[quote[1]]] if quote else [_WORD]
+            end = max(next(reading.finditer(text, start, end)).end() for reading in readings)
+        yield start, end
+
+
+def _passwords_in(text: str) -> Iterator[str]:
+    """Whole and in pieces, as they were written and decoded. An error may quote a piece as a host or a port."""
+    for start, end in _readings(text):
+        is_login, is_odbc = text.endswith("://", 0, start), text.endswith("odbc_connect=", 0, start)
+        secret = text[start:end].split(":", 1)[-1] if is_login else text[start:end]
+        for form in {secret, unquote(secret), unquote_plus(secret)} - {HIDDEN}:
+            password = found[1] if is_odbc and (found := _IN_CONNECTION_STRING.search(form)) else form
+            if not is_login:  # What follows it, such as `;Encrypt=true`, should stay in the logs.
+                password = re.sub(r"[; ]\w+=[^}']*$", "", password)
+            yield from filter(may_be_secret, (form, password, *_WHERE_PARSERS_CUT.split(password)))
+
+
 def _forms(secret: str) -> set[str]:
     """How it may be printed: as it is, escaped, or, if it is a key of many lines, in pieces."""
     pieces = [secret, *(line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE)]
@@ -36,14 +129,16 @@ def _forms(secret: str) -> set[str]:
 
 
 class Redactor:
-    def __init__(self, from_environment: Mapping[str, str], uri: str | None = None) -> None:
+    """Hides the values `from_environment`, the passwords in `uri` and `texts`, and the login of any address."""
+
+    def __init__(self, from_environment: Mapping[str, str], uri: str | None = None, texts: Iterable[str] = ()) -> None:
         secrets = {name: value for name, value in from_environment.items() if may_be_secret(value)}
-        self._replacements = {form: f"${name}" for name, value in secrets.items() for form in _forms(value)}
-        if uri and (login := _LOGIN.search(uri)):
-            password = login[0][:-1].split(":", 1)[-1]
-            self._replacements |= {text: HIDDEN for text in (password, unquote(password)) if may_be_secret(text)}
+        passwords = (each for text in (uri or "", *texts, *secrets.values()) for each in _passwords_in(text))
+        replacements = {form: HIDDEN for password in passwords for form in _forms(password)}
+        replacements |= {form: f"${name}" for name, value in secrets.items() for form in _forms(value)}
+        self._replacements = sorted(replacements.items(), key=lambda pair: -len(pair[0]))
 
     def __call__(self, text: str) -> str:
-        for secret in sorted(self._replacements, key=len, reverse=True):
-            text = text.replace(secret, self._replacements[secret])
+        for secret, replacement in self._replacements:
+            text = text.replace(secret, replacement)
         return without_login(text) if "://" in text else text

@@ -1,6 +1,8 @@
 """Hydra's flags that print something instead of training."""
 
 import argparse
+import contextlib
+import io
 
 from omegaconf import OmegaConf
 
@@ -8,6 +10,7 @@ from exptrain.config import hydra_internals
 from exptrain.config.compose import Composer, explained
 from exptrain.config.groups import PRIMARY
 from exptrain.config.overrides import Override
+from exptrain.config.secrets import Redactor
 from exptrain.errors import ConfigError, suggest
 
 
@@ -17,8 +20,8 @@ def show(options: argparse.Namespace) -> None:
     if options.shell_completion:
         hydra.shell_completion(PRIMARY, options.overrides)
         return
-    words = [Override.parse(word).for_hydra() for word in options.overrides]
-    with explained():
+    with explained(options.overrides), contextlib.redirect_stdout(io.StringIO()) as shown:
+        words = [Override.parse(word).for_hydra() for word in options.overrides]
         if options.hydra_help:
             hydra.hydra_help(PRIMARY, hydra_internals.argument_parser(), options)
         elif options.info:
@@ -27,6 +30,7 @@ def show(options: argparse.Namespace) -> None:
             hydra.show_cfg(PRIMARY, words, options.cfg, options.package, options.resolve)
         else:
             _show_job(composer.compose(options.overrides, number=0).config.stored, options.package)
+    print(*map(Redactor({}, texts=options.overrides), shown.getvalue().splitlines()), sep="\n")
 
 
 def _show_job(config: dict[str, object], package: str | None) -> None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from exptrain.errors import ConfigError, suggest
 
 MOST_RUNS = 10_000
 OUR_LAUNCHER = "exptrain.sweep.launcher.CoreLauncher"
+_QUOTED_OR_ESCAPED = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\\([: \t])""")
 
 
 class Search(Section):
@@ -63,7 +65,7 @@ class Sweep:
 
 
 def read_sweep(composer: Composer, words: Sequence[str]) -> Sweep:
-    with explained():
+    with explained(words):
         typed = {override.key: override for override in map(Override.parse, words)}
         fixed = [o for o in typed.values() if o.key.startswith(("hydra.", "search.")) or not _axis(composer, o)]
         whole = composer.load(fixed, RunMode.MULTIRUN)
@@ -126,7 +128,8 @@ def _axis(composer: Composer, override: Override) -> Axis | None:
         return Axis(override.key, low=sweep.start, high=sweep.end, log=log)
     if parsed.is_range_sweep() and (not sweep.step or abs((sweep.stop - sweep.start) / sweep.step) > MOST_RUNS):
         raise ConfigError(f"{override} has over {MOST_RUNS:,} values. To search it, write int(interval(LOW,HIGH)).")
-    values = tuple(parsed.sweep_string_iterator())
+    # Hydra escapes colons and spaces, as in an address, and `Override` would take the backslash for the user's.
+    values = tuple(_QUOTED_OR_ESCAPED.sub(r"\1\2", value) for value in parsed.sweep_string_iterator())
     if not values:
         raise ConfigError(f"{override} has no values.")
     return Axis(override.key, values)

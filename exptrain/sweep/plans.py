@@ -11,7 +11,7 @@ from exptrain.config import targets
 from exptrain.config.compose import Composer
 from exptrain.config.groups import GROUPS
 from exptrain.config.resolved import Config
-from exptrain.config.secrets import Redactor, without_login
+from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError
 
 Plan = dict[str, Any]
@@ -32,7 +32,7 @@ def name_of(values: dict[str, Any]) -> str:
     words = (
         str(value) if key in GROUPS and value != "none" else f"{short[key]}={value}" for key, value in values.items()
     )
-    return without_login(" ".join(words))
+    return " ".join(map(without_login, words))
 
 
 def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], number: int) -> tuple[Plan, Config]:
@@ -85,7 +85,7 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
                 if key == "data" and isinstance(path := spec.get("path"), str) and not set(path) & set("*?["):
                     existing(path, source=spec.get("source"))
         except ConfigError as error:
-            raise ConfigError(Redactor(config.from_environment)(f"{name}: {error}")) from None
+            raise ConfigError(config.redactor()(f"{name}: {error}")) from None
 
 
 def refuse_shared_folders(plans: Iterable[Plan]) -> None:

@@ -12,6 +12,7 @@ from optuna.trial import TrialState
 from exptrain import seeds
 from exptrain.config.compose import Composer
 from exptrain.config.resolved import Config
+from exptrain.config.secrets import without_login
 from exptrain.config.settings import Settings
 from exptrain.config.sweeps import Axis, Sweep
 from exptrain.errors import ConfigError
@@ -97,7 +98,16 @@ class Study:
 def _suggest(trial: optuna.Trial, axis: Axis) -> str:
     """As it would be typed. Four digits are finer than any search can tell apart, and keep the runs' names short."""
     if axis.values:
-        return trial.suggest_categorical(axis.key, axis.values)
+        return _suggest_choice(trial, axis)
     if isinstance(axis.low, int) and isinstance(axis.high, int):
         return str(trial.suggest_int(axis.key, axis.low, axis.high, log=axis.log))
     return repr(float(f"{trial.suggest_float(axis.key, axis.low, axis.high, log=axis.log):.4g}"))
+
+
+def _suggest_choice(trial: optuna.Trial, axis: Axis) -> str:
+    """Optuna stores the choices, so one with a login is known to it by its number."""
+    names = [
+        value if without_login(value) == value else f"{n}: {without_login(value)}"
+        for n, value in enumerate(axis.values)
+    ]
+    return axis.values[names.index(trial.suggest_categorical(axis.key, names))]

@@ -5,15 +5,16 @@ import re
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from exptrain.config.resolved import Config
-from exptrain.config.secrets import HIDDEN, usable_without_login, without_login
+from exptrain.config.secrets import HIDDEN, split_login, usable_without_login, without_login
 from exptrain.config.settings import Tracking
 from exptrain.errors import ConfigError
 
 DEFAULT_STORE = Path("outputs/mlflow.db")
 _SQLITE = "sqlite:///"
+_SERVERS = ("http", "https", "postgresql", "mysql", "mssql")
 
 
 def tracking_uri(settings: Tracking) -> str | None:
@@ -33,8 +34,10 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
     if given and HIDDEN not in given:
         return resolve_uri(given)
     is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists() and not promise_of(path).exists())
-    bare, in_environment = usable_without_login(recorded or ""), os.environ.get("MLFLOW_TRACKING_URI", "")
-    return resolve_uri(None) if is_gone or usable_without_login(without_login(in_environment)) == bare else bare
+    known, in_environment = (
+        usable_without_login(without_login(_escaped(uri or ""))) for uri in (recorded, os.getenv("MLFLOW_TRACKING_URI"))
+    )
+    return resolve_uri(None) if is_gone or in_environment == known else _escaped(usable_without_login(recorded or ""))
 
 
 def promise_of(store: Path) -> Path:
@@ -46,18 +49,54 @@ def resolve_uri(given: str | None) -> str:
     uri = given or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         return sqlite_uri(DEFAULT_STORE)
+    plugins = metadata.entry_points(group="mlflow.tracking_store").names
+    return _checked(uri, "tracking.uri" if given else "MLFLOW_TRACKING_URI", ("databricks", *plugins))
+
+
+def registry_uri(tracking: str) -> str:
+    """Where models are registered: with the runs, unless `MLFLOW_REGISTRY_URI` names another place."""
+    if not (uri := os.environ.get("MLFLOW_REGISTRY_URI")):
+        return tracking
+    plugins = metadata.entry_points(group="mlflow.model_registry_store").names
+    return _checked(uri, "MLFLOW_REGISTRY_URI", ("databricks", "databricks-uc", "uc", *plugins))
+
+
+def _checked(uri: str, source: str, other_schemes: Sequence[str]) -> str:
     if path := sqlite_path(uri) or (Path(uri) if uri.endswith(".db") and "://" not in uri else None):
         if path.is_dir():
-            raise ConfigError(f"tracking.uri: {path} is a folder. Name a file in it, such as mlflow.db.")
+            raise ConfigError(f"{source}: {path} is a folder. Name a file in it, such as mlflow.db.")
         return sqlite_uri(path)
-    plugins = metadata.entry_points(group="mlflow.tracking_store").names
-    if re.split(r"[:+]", uri)[0] not in ("http", "https", "postgresql", "mysql", "mssql", "databricks", *plugins):
-        source = "tracking.uri" if given else "MLFLOW_TRACKING_URI"
+    if (kind := re.split(r"[:+]", uri)[0]) in other_schemes:
+        return uri
+    if kind not in _SERVERS or not re.match(r"[\w+]+://", uri):
+        shown = without_login(uri) if re.match(r"[\w+-]+://", uri) else re.sub(r".*@|\?.*", HIDDEN, uri)
         raise ConfigError(
-            f"{source}={without_login(uri)} is neither a database nor a server. "
+            f"{source}={shown} is neither a database nor a server. "
             "Write sqlite:///path/to/mlflow.db or http://host:5000."
         )
-    return uri
+    _, login, rest = split_login(uri)
+    # Under the wrong reading a piece of the password is looked up as a host, or the password goes to a stranger.
+    if re.search(r":.*@.*[/?]|\?[\w-]+=", login) or (kind.startswith("http") and re.match(r"[^:]*:\d+[/?#]", login)):
+        raise ConfigError(
+            f"{source} has an @ that may or may not end a password. Keep only the @ before the host, and write any "
+            "other as %40. In a password, also write / as %2F, ? as %3F and # as %23."
+        )
+    if re.match(r"[^/?:\[]*:\d*[^\d/?]", rest):
+        raise ConfigError(f"{source} has a port that is no number. If that is a password, add @ and the host after it.")
+    return _escaped(uri)
+
+
+def _escaped(uri: str) -> str:
+    """With the login percent-encoded, every library finds the same host in it."""
+    scheme, login, rest = split_login(uri)
+    if scheme.partition("+")[0] not in _SERVERS:
+        return uri
+    login = ":".join(quote(unquote_to_bytes(part), safe="") for part in login.split(":", 1))
+    place = re.split(r"[/?]", rest)[0]
+    path, mark, query = rest.removeprefix(place).partition("?")
+    if ":" in place and not scheme.startswith("http"):  # SQLAlchemy would take all from the port on for a password.
+        path = path.replace("@", "%40")
+    return f"{scheme}://{login}{'@' * bool(login)}{place}{path}{mark}{query.replace('@', '%40')}"
 
 
 def sqlite_uri(path: Path) -> str:

@@ -117,7 +117,14 @@ def test_a_secret_from_the_environment_reaches_no_file_param_or_log(monkeypatch)
         ("postgresql://h/db?password=x&sslmode=require", "postgresql://h/db?password=***&sslmode=require", None),
         ("postgresql://me@host/db", None, None),
         ("sqlite:////home/me@lab/mlflow.db", None, None),
-        ("http://host:5000/me@lab", None, None),
+        ("http://127.0.0.1:5000/me@lab", None, None),
+        ("https://host/@me/data.csv", None, None),
+        ("http://[::1]:5000/me@lab", None, None),
+        ("postgresql://bob:2024/pw@host/db", "postgresql://***@host/db", "postgresql://host/db"),
+        ("mssql+pyodbc:///?odbc_connect=DSN%3Dx%3BPWD%3Dy", "mssql+pyodbc:///?odbc_connect=***", "mssql+pyodbc:///"),
+        ("mssql+pyodbc:///?odbc_connect=DSN=x;Trusted_Connection=yes", None, None),
+        ("host=db password=${oc.env:PW} dbname=x", None, None),
+        ("see http://host:5000 or write to me@lab", None, None),
     ],
 )
 def test_logins_are_hidden_and_nothing_else(uri, stored, usable):

@@ -15,7 +15,7 @@ import torch
 from pydantic import BeforeValidator
 
 from exptrain.errors import ConfigError, suggest
-from exptrain.system.memory import memory_limit
+from exptrain.system.memory import free_memory, memory_limit
 
 
 def _one_name(value: Any) -> Any:
@@ -32,6 +32,7 @@ USUAL_NAMES = {
     "targets": {"y", "target", "targets", "label", "labels", "output", "outputs", "hr", "arr_1"},
 }
 _DEEPEST = 32
+_SURELY_FITS = 1 << 24  # Asking how much memory is free takes longer than reading a small file.
 
 
 @contextlib.contextmanager
@@ -156,8 +157,7 @@ def _unzipped(file: Any) -> dict[str, np.ndarray] | None:
     """The arrays of an npz archive, or None for one of torch's, whose checksums `torch.load` would not look at."""
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        if sum(member.file_size for member in members) > memory_limit():
-            raise ConfigError("it is too large for this machine's memory. Use HDF5.")
+        _refuse_if_too_large(archive)
         if all(member.filename.endswith(".npy") for member in members):
             read = np.lib.format.read_array
             return {member.filename[:-4]: read(archive.open(member), allow_pickle=False) for member in members}
@@ -167,6 +167,31 @@ def _unzipped(file: Any) -> dict[str, np.ndarray] | None:
                     while content.read(1 << 20):
                         pass
     return None
+
+
+def _refuse_if_too_large(archive: zipfile.ZipFile) -> None:
+    """By what the archive says of itself. zipfile holds a member to its stated size, if it is stored or deflated."""
+    members = archive.infolist()
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise ConfigError("it is packed by a method whose size cannot be checked. Save it with np.savez_compressed.")
+    if (unpacked := sum(member.file_size for member in members)) <= _SURELY_FITS:
+        return
+    # The arrays are copied once more, and bytes become floats of four times their size.
+    values = max(_values_in(archive, member) for member in members)
+    if (needed := max(2 * unpacked, 4 * values)) > (free := free_memory()):
+        raise ConfigError(
+            f"it is too large: it unpacks to {unpacked / 1e9:,.1f} GB, which takes {needed / 1e9:,.1f} GB of memory "
+            f"to use, and {free / 1e9:,.1f} GB are free. Use HDF5, or smaller files."
+        )
+
+
+def _values_in(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    if not member.filename.endswith(".npy"):
+        return 0
+    with archive.open(member) as content:
+        # Later versions are for headers of over 64 kB, or names of fields: no array of numbers needs one.
+        is_usual = np.lib.format.read_magic(content) == (1, 0)
+        return math.prod(np.lib.format.read_array_header_1_0(content)[0]) if is_usual else 0
 
 
 @functools.cache
