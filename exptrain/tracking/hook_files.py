@@ -1,11 +1,14 @@
 """Uploads what hooks saved under `artifacts/`: images by step, and the other files as they are."""
 
+import functools
 import re
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_IMAGES
 from PIL import Image
+
+from exptrain.tracking.artifacts import Artifacts
 
 _FOLDER = "artifacts"
 _SAVED = re.compile(r"(?P<name>.+)-(?P<step>\d{9})\.(png|txt|json)")
@@ -14,26 +17,33 @@ _LOGGED_IMAGE = re.compile(r"images/(?P<key>.+)\+step\+(?P<step>\d+)\+timestamp\
 
 
 class HookFiles:
-    def __init__(self, run_folder: Path, client: MlflowClient, run_id: str) -> None:
-        self._folder, self._client, self._run_id = run_folder / _FOLDER, client, run_id
+    def __init__(self, run_folder: Path, client: MlflowClient, run_id: str, artifacts: Artifacts) -> None:
+        self._folder, self._client, self._run_id, self._artifacts = run_folder / _FOLDER, client, run_id, artifacts
         self._sent: set[str] = set()
 
     def upload(self) -> None:
         """Asks the store what it has, since `log_image` would add an image again whose answer was lost."""
         new = sorted(path for path in self._folder.glob("*") if path.name not in self._sent)
         saved = [(path, match) for path in new if (match := _SAVED.fullmatch(path.name))]
-        if not saved:
-            return
+        if saved:  # The store may refuse even to list its files.
+            self._artifacts.send(
+                f"{_FOLDER}/", functools.partial(self._upload, saved), version=len(saved) + len(self._sent)
+            )
+
+    def _upload(self, saved: list[tuple[Path, re.Match[str]]]) -> None:
         files, images = self._listed(_FOLDER), self._logged_images()
         for path, match in saved:
             key, step = _image_key(match["name"]), int(match["step"])
             if path.suffix != ".png":
                 if f"{_FOLDER}/{path.name}" not in files:
-                    self._client.log_artifact(self._run_id, str(path), _FOLDER)
+                    self._artifacts.send_file(path, _FOLDER)
             elif (key, step) not in images:
-                with Image.open(path) as image:
-                    self._client.log_image(self._run_id, image, key=key, step=step, synchronous=True)
+                self._artifacts.send(f"{_FOLDER}/{path.name}", functools.partial(self._log_image, path, key, step))
             self._sent.add(path.name)
+
+    def _log_image(self, path: Path, key: str, step: int) -> None:
+        with Image.open(path) as image:
+            self._client.log_image(self._run_id, image, key=key, step=step, synchronous=True)
 
     def _listed(self, folder: str) -> set[str]:
         return {file.path for file in self._client.list_artifacts(self._run_id, folder)}

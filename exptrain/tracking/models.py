@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ import numpy as np
 from exptrain.config.secrets import without_login
 from exptrain.errors import ExptrainError
 from exptrain.storage.folder import RunFolder
-from exptrain.tracking.address import returning_uri
+from exptrain.tracking.address import registry_uri, returning_uri
 from exptrain.tracking.store import import_mlflow, open_store
-from exptrain.tracking.sync import reason_of, upload_all
+from exptrain.tracking.sync import PATIENCE_SECONDS, reason_of, upload_all
 
 
 class RequestColumn(NamedTuple):
@@ -52,23 +53,40 @@ def save(
 def publish(folder: RunFolder, model: Path, name: str | None, given_uri: str | None) -> list[str]:
     """Adds the model to the folder's MLflow run, and with a `name` to the registry. Returns the URIs that load it."""
     uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri)
-    run_id, client = upload_all(folder, uri), open_store(uri)
+    registry = registry_uri(uri) if name else uri
+    run_id = upload_all(folder, uri).run_ids[folder.path]
     from mlflow.exceptions import MlflowException
     from mlflow.models import Model
 
     # A registered version must not change when the run trains on and is exported again.
     place = f"models/{Model.load(str(model)).model_uuid}" if name else "model"
-    try:
-        client.log_artifacts(run_id, str(model), place)
-        if not name:
-            return [f"runs:/{run_id}/{place}"]
-        with contextlib.suppress(MlflowException):  # It may be there already. Any other error recurs below.
+    with _offering(model, uri):
+        open_store(uri).log_artifacts(run_id, str(model), place)
+    if not name:
+        return [f"runs:/{run_id}/{place}"]
+    with _offering(model, registry):
+        client = open_store(uri, registry)
+        try:
             client.create_registered_model(name)
+        except MlflowException as refusal:
+            try:
+                client.get_registered_model(name)  # Others may add versions to a model that they may not create.
+            except MlflowException:
+                raise refusal from None
         version = client.create_model_version(name, f"{client.get_run(run_id).info.artifact_uri}/{place}", run_id)
-    except (MlflowException, OSError) as error:
+    return [f"runs:/{run_id}/{place}", f"models:/{name}/{version.version}"]
+
+
+@contextlib.contextmanager
+def _offering(model: Path, uri: str) -> Iterator[None]:
+    from exptrain.tracking.patience import patient_requests
+
+    try:
+        with patient_requests(PATIENCE_SECONDS):
+            yield
+    except Exception as error:  # Each database and each artifact store has errors of its own.
         reason = reason_of(error, uri)
         raise ExptrainError(f"The model is in {model}, but {without_login(uri)} did not take it: {reason}") from None
-    return [f"runs:/{run_id}/{place}", f"models:/{name}/{version.version}"]
 
 
 def bad_request(message: str) -> Exception:

@@ -1,6 +1,6 @@
 """Opens an MLflow store, and creates it if need be. Several runs may do so at the same time."""
 
-import contextlib
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from exptrain.errors import ExptrainError
 from exptrain.system.files import write_atomically
 from exptrain.tracking.address import promise_of, sqlite_path, sqlite_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries block one call for four minutes. We retry from the folder instead.
@@ -25,10 +27,39 @@ def import_mlflow() -> None:
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
 
-def open_store(uri: str) -> "MlflowClient":
+def open_store(uri: str, registry_uri: str | None = None) -> "MlflowClient":
     import_mlflow()
-    import sqlalchemy
     from mlflow import MlflowClient
+
+    for each in dict.fromkeys([uri, registry_uri or uri]):
+        _prepare(each)
+    return MlflowClient(uri, registry_uri=registry_uri or uri)
+
+
+def open_experiment(client: "MlflowClient", uri: str, name: str) -> "Experiment":
+    """A deleted experiment still holds its name, and restoring it would bring back its runs. `NAME (2)` follows it."""
+    names = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    found = (client.get_experiment_by_name(each) or _new_experiment(client, uri, each) for each in names)
+    return next(experiment for experiment in found if experiment.lifecycle_stage != "deleted")
+
+
+def _new_experiment(client: "MlflowClient", uri: str, name: str) -> "Experiment":
+    from mlflow.exceptions import MlflowException
+
+    # For a database the default would be `mlruns`, wherever the reader happens to be.
+    beside = path.parent if (path := sqlite_path(uri)) else Path("outputs").absolute()
+    location = (beside / "mlartifacts").as_uri() if uri.startswith(_DATABASES) else None
+    try:
+        made = client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+    except MlflowException as error:
+        if experiment := client.get_experiment_by_name(name):  # Another run made it just now.
+            return experiment
+        raise ExptrainError(f"The experiment {name!r} could not be created: {error}") from error
+    return client.get_experiment(made)
+
+
+def _prepare(uri: str) -> None:
+    import sqlalchemy
 
     if (path := sqlite_path(uri)) and not _exists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,25 +70,6 @@ def open_store(uri: str) -> "MlflowClient":
     elif uri.startswith(_DATABASES) and not path:
         # MLflow would try a database that is down, or a wrong password, for two minutes.
         sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
-    return MlflowClient(uri, registry_uri=uri)
-
-
-def experiment_id(client: "MlflowClient", uri: str, name: str) -> str:
-    from mlflow.exceptions import MlflowException
-
-    if client.get_experiment_by_name(name) is None:
-        # For a database the default would be `mlruns`, wherever the reader happens to be.
-        is_database = uri.startswith(_DATABASES)
-        beside = path.parent if (path := sqlite_path(uri)) else Path("outputs").absolute()
-        with contextlib.suppress(MlflowException):  # Another run may have made it just now.
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            client.create_experiment(name, (beside / "mlartifacts").as_uri() if is_database else None, tags)
-    experiment = client.get_experiment_by_name(name)
-    if experiment is None:
-        raise MlflowException(f"The experiment {name!r} could not be created.")
-    if experiment.lifecycle_stage == "deleted":  # It still holds its name.
-        client.restore_experiment(experiment.experiment_id)
-    return str(experiment.experiment_id)
 
 
 def _exists(path: Path) -> bool:

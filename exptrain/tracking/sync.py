@@ -12,32 +12,44 @@ from exptrain.tracking.store import import_mlflow
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+    from exptrain.tracking.upload_queue import UploadQueue
+
+PATIENCE_SECONDS = 60
+"""How long a command that has no `tracking.wait` lets a busy server put off one request."""
+
 
 def sync(path: str, given_uri: str | None = None) -> str:
     """Uploads a run, or a sweep with its runs, and returns where it now is."""
     folder = open_any(path)
     uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri)
-    return f"run {upload_all(folder, uri)} at {without_login(uri)} is up to date"
+    uploads = upload_all(folder, uri)
+    if refusals := uploads.refusals():
+        raise ExptrainError(f"{without_login(uri)} {refusals}. It has the rest, and the folder still has everything.")
+    where = f"run {uploads.run_ids[folder.path]} at {without_login(uri)} is up to date"
+    return f"{where}. {uploads.note}" if uploads.note else where
 
 
-def upload_all(folder: Folder, uri: str) -> str:
-    """Returns the MLflow run's id."""
+def upload_all(folder: Folder, uri: str) -> "UploadQueue":
+    """Raises unless the store has taken everything, apart from artifacts that it refuses."""
     import_mlflow()
+    from exptrain.tracking.patience import patient_requests
     from exptrain.tracking.upload_queue import UploadQueue
 
     uploads = UploadQueue(uri)
     for each in (folder, *(folder.runs() if isinstance(folder, SweepFolder) else ())):
         uploads.watch(each, is_over=True)
-    if error := uploads.upload():
+    with patient_requests(PATIENCE_SECONDS):
+        error = uploads.upload()
+    if error:
         raise ExptrainError(
             f"Could not upload to {without_login(uri)}: {reason_of(error, uri)}. The folder still has everything. "
             "If the store needs a login, set MLFLOW_TRACKING_URI or give --uri."
         )
-    return uploads.run_ids[folder.path]
+    return uploads
 
 
-def reason_of(error: Exception, uri: str) -> str:
-    return Redactor({}, uri)(" ".join(str(error).split()))[:300]
+def reason_of(error: Exception, *uris: str) -> str:
+    return " ".join(Redactor({}, texts=uris)(str(error)).split())[:400].rstrip(".")
 
 
 def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The process that uploads to MLflow while a run trains. It may lag or fail without harming the run."""
 
 import contextlib
+import math
 import os
 import queue
 import shlex
@@ -8,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.storage.folder import Folder
@@ -26,6 +27,19 @@ _HURRIED_SECONDS = 3
 _START_UP_SECONDS = 20
 
 
+class _News(NamedTuple):
+    """What the tracker's process tells the runner."""
+
+    run_id: str | None = None
+    note: str | None = None
+    refusals: str | None = None
+
+
+class _Pause(NamedTuple):
+    until: float
+    """By `time.monotonic`, the time before which the server wants no request."""
+
+
 class Tracker:
     """One for a run, or one for a whole sweep, so that an SQLite store has a single writer."""
 
@@ -37,7 +51,7 @@ class Tracker:
         self._shared_over = network_file_system(store) if store and own_job() else None
         self._child = Child("tracking", self._work, sign_errors=False) if uri and not self._shared_over else None
         self._started_at = time.monotonic()
-        self._run_id: str | None = None
+        self._news, self._paused_until = _News(), -math.inf
         self._outcome: Done | Failure | None = None
 
     def close(self) -> None:
@@ -55,7 +69,7 @@ class Tracker:
 
     def run_id(self) -> str | None:
         self._receive(0)
-        return self._run_id
+        return self._news.run_id
 
     def finish(self, seconds: float, *, hurry: bool, give_up: Callable[[], bool]) -> str | None:
         """Waits a bounded time for the last upload, and says where the run is or why it is not."""
@@ -72,18 +86,29 @@ class Tracker:
             starting = 0 if self._stop.signal else self._started_at + _START_UP_SECONDS - time.monotonic()
             seconds = min(seconds, max(_HURRIED_SECONDS, starting if self._store else 0))
         deadline = time.monotonic() + seconds
-        while self._outcome is None and time.monotonic() < deadline and not give_up():
+        while self._outcome is None and max(time.monotonic(), self._paused_until) < deadline and not give_up():
             self._receive(0.05)
-        if isinstance(self._outcome, Done):
-            return f"run {self._run_id}; see it {_how_to_look(self._uri)}"
-        reason = self._redact(self._outcome.cause)[:200] if self._outcome else f"no answer in {seconds:.0f} s"
-        return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
+        news = self._news
+        if not isinstance(self._outcome, Done):
+            reason = self._why_unfinished(seconds)
+            return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
+        refused = news.refusals and f"The store {news.refusals}. Once it allows more, deliver the rest with: {later}"
+        return "\n".join(filter(None, (f"run {news.run_id}; see it {_how_to_look(self._uri)}", news.note, refused)))
+
+    def _why_unfinished(self, seconds: float) -> str:
+        if isinstance(self._outcome, Failure):
+            return self._redact(self._outcome.cause)[:400]
+        if self._paused_until > time.monotonic() - _ROUND_SECONDS:
+            return f"the server is too busy, and asks to wait longer than {seconds:.0f} s"
+        return f"no answer in {seconds:.0f} s"
 
     def _receive(self, seconds: float) -> None:
         while self._child and self._outcome is None and self._child.channel.connection.poll(seconds):
             message = self._child.receive()
-            if isinstance(message, str):
-                self._run_id = message
+            if isinstance(message, _News):
+                self._news = message
+            elif isinstance(message, _Pause):
+                self._paused_until = message.until
             else:
                 self._outcome = message
 
@@ -94,13 +119,14 @@ class Tracker:
         from exptrain.tracking.store import import_mlflow, open_store
 
         import_mlflow()
+        from exptrain.tracking.patience import patient_requests
         from exptrain.tracking.upload_queue import UploadQueue
 
         if self._store:
             # Making a store and the first query take seconds of a core, which is free until the workers start.
             with contextlib.suppress(Exception):
                 open_store(self._uri).search_runs(["0"], max_results=1)
-        uploads, sent_id, logged = UploadQueue(self._uri), None, set[type]()
+        uploads, told, logged = UploadQueue(self._uri), _News(), set[type]()
         # A thread takes the messages, so that a server that does not answer never holds up the sender.
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=_forward, args=(runner, inbox), daemon=True).start()
@@ -112,11 +138,14 @@ class Tracker:
                     uploads.watch(*message)
                     message = inbox.get_nowait()
                 tries_left = _LAST_TRIES
-            if (error := uploads.upload()) and type(error) not in logged:
+            # The runner decides when to stop waiting.
+            with patient_requests(math.inf, lambda pause: runner.send(_Pause(time.monotonic() + pause))):
+                error = uploads.upload()
+            if error and type(error) not in logged:
                 logged.add(type(error))
                 traceback.print_exception(error)
-            if (run_id := uploads.run_ids.get(self._folder.path)) != sent_id:
-                runner.send(sent_id := run_id)
+            if (news := _News(uploads.run_ids.get(self._folder.path), uploads.note, uploads.refusals())) != told:
+                runner.send(told := news)
             if tries_left is not None:
                 tries_left = tries_left - 1 if error else 0
         if error:

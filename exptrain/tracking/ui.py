@@ -9,12 +9,12 @@ import tempfile
 import time
 import urllib.request
 
-from exptrain.config.secrets import without_login
+from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError
 from exptrain.system.process import end_tree
 from exptrain.tracking.address import sqlite_path
 from exptrain.tracking.store import QUIET_ENVIRONMENT, open_store
-from exptrain.tracking.sync import sync_dead_runs
+from exptrain.tracking.sync import reason_of, sync_dead_runs
 
 _HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5020)
@@ -44,12 +44,15 @@ def show_ui(uri: str, port: int | None) -> None:
             end_tree(server.pid)
             server.wait()
         log.seek(0)
-        raise ExptrainError(f"The MLflow server stopped:\n{without_login(log.read()[-2000:])}")
+        raise ExptrainError(f"The MLflow server stopped:\n{Redactor({}, uri)(log.read())[-2000:]}")
 
 
 def _latest_experiment(uri: str) -> str:
-    client = open_store(uri)
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    try:
+        client = open_store(uri)
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    except Exception as error:  # Each database has errors of its own.
+        raise ExptrainError(f"Cannot open {without_login(uri)}: {reason_of(error, uri)}.") from None
     sync_dead_runs(client, uri, experiments)
     latest = client.search_runs(experiments, max_results=1)
     return str(latest[0].info.experiment_id) if latest else "0"

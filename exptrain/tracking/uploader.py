@@ -13,11 +13,12 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import without_login
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
+from exptrain.tracking.artifacts import Artifacts
 from exptrain.tracking.hook_files import HookFiles
-from exptrain.tracking.store import experiment_id
+from exptrain.tracking.store import open_experiment
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-_ARTIFACTS = ("best.pt", "last.pt", "config.yaml", "preprocessing.json", "curves.png")
+_ARTIFACTS = ("config.yaml", "preprocessing.json", "curves.png", "best.pt", "last.pt")
 _ROWS_AT_A_TIME, _LONGEST_KEY, _LONGEST_VALUE = 1000, 250, 6000
 
 
@@ -25,7 +26,7 @@ class RunUploader:
     def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
         self._folder, self._client, self._uri = folder, client, uri
         config, summary = folder.config(), folder.summary()
-        experiment = experiment_id(client, uri, str(config["tracking"]["experiment"]))
+        experiment, self.note = _experiment(client, uri, str(config["tracking"]["experiment"]))
         choices, sweep, tags = config["choices"], summary.get("sweep"), {}
         name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
         if sweep:
@@ -33,7 +34,8 @@ class RunUploader:
             tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
         self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
         self._log_config(config)
-        self._hook_files = HookFiles(folder.path, client, self.run_id)
+        self.artifacts = Artifacts(client, self.run_id)
+        self._hook_files = HookFiles(folder.path, client, self.run_id, self.artifacts)
         progress = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
         self._offset: int = progress["delivered_bytes"] if progress.get("run_id") == self.run_id else 0
         self._status: str | None = None
@@ -43,7 +45,8 @@ class RunUploader:
     def upload(self) -> None:
         summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
         self._upload_metrics(summary["started"])
-        self._hook_files.upload()
+        with self.artifacts.errors_put_off():
+            self._hook_files.upload()
         if summary["status"] == self._status == "running" or summary | {"mlflow": None} == self._uploaded:
             return
         if summary.get("pruned"):
@@ -53,9 +56,11 @@ class RunUploader:
         elif "error" in self._client.get_run(self.run_id).data.tags:
             self._client.delete_tag(self.run_id, "error")
         if summary["status"] != "running":
-            self._upload_artifacts(summary)
+            with self.artifacts.errors_put_off():
+                self._upload_artifacts(summary)
         _set_status(self._client, self.run_id, summary)
-        self._status, self._uploaded = summary["status"], summary | {"mlflow": None}
+        self._status = summary["status"]
+        self._uploaded = None if self.artifacts.has_error else summary | {"mlflow": None}
         self._save_progress()
 
     def _log_config(self, config: dict[str, Any]) -> None:
@@ -91,16 +96,18 @@ class RunUploader:
             self._save_progress()
 
     def _upload_artifacts(self, summary: Summary) -> None:
+        """The small files go first, since a proxy may answer a large one by dropping the connection."""
+        summary["mlflow"]["run_id"] = self.run_id
+        text = json.dumps(summary, indent=2)
+        self.artifacts.send("summary.json", lambda: self._client.log_text(self.run_id, text, "summary.json"), text)
         for path in (self._folder.path / name for name in _ARTIFACTS):
             if path.exists():
-                self._client.log_artifact(self.run_id, str(path))
-        summary["mlflow"]["run_id"] = self.run_id
-        self._client.log_text(self.run_id, json.dumps(summary, indent=2), "summary.json")
+                self.artifacts.send_file(path)
         for path in self._folder.checkpoints()[:1]:
             with tempfile.TemporaryDirectory() as scratch:
                 # Under one name, so that a run that resumes often does not pile them up.
                 (link := Path(scratch) / "last.pt").symlink_to(path)
-                self._client.log_artifact(self.run_id, str(link), "checkpoints")
+                self.artifacts.send_file(link, "checkpoints")
 
     def _save_progress(self) -> None:
         progress = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
@@ -114,20 +121,30 @@ class SweepUploader:
         self._folder, self._client, self._status = folder, client, None
         summary = folder.summary()
         tags = {"exptrain.folder": str(folder.path), "command": _text(" ".join(summary["command"]))}
-        experiment = experiment_id(client, uri, summary["experiment"])
+        experiment, self.note = _experiment(client, uri, summary["experiment"])
         self.run_id = find_or_create_run(client, experiment, summary, summary["name"], tags)
+        self.artifacts = Artifacts(client, self.run_id)
 
     def upload(self) -> None:
         summary = self._folder.summary()
         if summary["status"] == self._status:
             return
         if summary["status"] != "running":
-            for path in self._folder.path.glob("comparison.*"):
-                self._client.log_artifact(self.run_id, str(path))
+            with self.artifacts.errors_put_off():
+                for path in self._folder.path.glob("comparison.*"):
+                    self.artifacts.send_file(path)
             if summary["best"]:
                 self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
         _set_status(self._client, self.run_id, summary)
-        self._status = summary["status"]
+        self._status = None if self.artifacts.has_error else summary["status"]
+
+
+def _experiment(client: MlflowClient, uri: str, name: str) -> tuple[str, str | None]:
+    """Its id, and a note if it is not the one that was asked for."""
+    experiment = open_experiment(client, uri, name)
+    is_successor = re.fullmatch(rf"{re.escape(name)} \(\d+\)", experiment.name)
+    note = f"It is in the experiment {experiment.name!r}, since {name!r} is deleted." if is_successor else None
+    return str(experiment.experiment_id), note
 
 
 def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, name: str, tags: dict[str, str]) -> str:

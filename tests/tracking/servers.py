@@ -1,6 +1,8 @@
 """Real servers on loopback."""
 
 import contextlib
+import http.client
+import http.server
 import os
 import shutil
 import signal
@@ -8,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -46,6 +49,46 @@ class MlflowServer:
     def _answers(self):
         with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=1):
             return True
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """Stands before an MLflow server. `rule(request)` may answer in its place, with (status, headers, body).
+
+    A status of 0 drops the connection.
+    """
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), _Forwarding)
+        self.behind, self.rule = server.port, lambda request: None
+        self.uri = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Forwarding(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, headers, body = self.server.rule(self) or self._forwarded()
+        if status:
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+    def _forwarded(self):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.behind)) as connection:
+            connection.request(self.command, self.path, self.body, dict(self.headers))
+            answer = connection.getresponse()
+            return answer.status, {"Content-Type": answer.getheader("Content-Type", "text/plain")}, answer.read()
+
+    def log_message(self, *_):
+        pass
 
 
 @contextlib.contextmanager

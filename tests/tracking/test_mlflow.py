@@ -58,8 +58,14 @@ def test_an_awkward_path_and_a_deleted_experiment(monkeypatch):
     Path("what? 100%20 é").mkdir()
     monkeypatch.chdir("what? 100%20 é")
     client, run_id = client_of(train(*own(), TRACKED))
-    client.delete_experiment(client.get_run(run_id).info.experiment_id)
-    client, run_id = client_of(train(*own(), TRACKED))
+    client.delete_experiment(deleted := client.get_run(run_id).info.experiment_id)
+    command = Command(*own(), TRACKED, "hydra.run.dir=second")
+    assert command.wait() == 0
+    assert "in the experiment 'exptrain (2)', since 'exptrain' is deleted" in command.output
+    client, run_id = client_of(Run("second"))
+    assert client.get_experiment(deleted).lifecycle_stage == "deleted"
+    living = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    assert [run.info.run_id for run in living] == [run_id]
     assert client.get_run(run_id).info.status == "FINISHED"
     assert "best.pt" in [file.path for file in client.list_artifacts(run_id)]
     assert Path("outputs/mlflow.db").stat().st_size > 0
