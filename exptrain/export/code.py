@@ -10,6 +10,7 @@ from exptrain.config.groups import PACKAGED
 from exptrain.system.failure import is_users_file
 
 _NOT_COPIED = shutil.ignore_patterns("__pycache__", ".*", "starter")
+_NOT_THE_USERS = ("__", "exptrain.", "_remote_module_")  # torch 2.9 writes the last into a temporary folder.
 _IMPORT = re.compile(r"^\s*(?:import|from)\s+(\w+)", re.MULTILINE)
 
 
@@ -19,7 +20,7 @@ def users_modules() -> dict[str, Path]:
     return {
         name: path
         for name, file in files.items()
-        if isinstance(file, str) and is_users_file(file) and not name.startswith(("__", "exptrain."))
+        if isinstance(file, str) and is_users_file(file) and not name.startswith(_NOT_THE_USERS)
         if (path := Path(file)).is_absolute() and path.is_file()
         if not {"site-packages", "dist-packages"} & set(path.parts) and name not in ("sitecustomize", "usercustomize")
     }

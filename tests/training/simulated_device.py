@@ -1,9 +1,9 @@
 """A second device for torch. It computes on the CPU, and like a GPU it mixes with neither CPU tensors nor numpy."""
 
 import torch
+from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
 CROSSING = (aten.copy_.default, aten._to_copy.default)
@@ -47,7 +47,7 @@ def compute(function, args, kwargs):
 
 def take(device, index):
     """In the place of `Device.take_gpu`. It changes torch for good, which does no harm in a rank."""
-    _setup_privateuseone_for_python_backend("simulated")
+    backend_registration._setup_privateuseone_for_python_backend("simulated")
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_swap_module_params_on_conversion(True)
     Dispatch().__enter__()
