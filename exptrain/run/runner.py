@@ -12,7 +12,7 @@ from typing import Any
 
 from exptrain.cluster.hosts import End, Hosts
 from exptrain.config.resolved import Config
-from exptrain.config.secrets import Redactor, without_login
+from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
 from exptrain.run.curves import draw_curves
 from exptrain.run.echo import Echo
@@ -59,7 +59,7 @@ class Runner:
         self._hosts = hosts or Hosts()
         self._config, self._folder, self._uri, self._given, self._signals = config, folder, uri, given, signals
         self._recorder, self._terminal = Recorder(folder), Terminal(config.settings, quiet=quiet)
-        self._redact = Redactor(config.from_environment, uri)
+        self._redact = config.redactor(uri)
         self._echo = Echo(folder.logs / "rank0.log", self._terminal, self._redact)
         self._has_begun = False
 

@@ -15,7 +15,7 @@ from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missi
 from exptrain.config.compose import Composer
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import Config, flatten
-from exptrain.config.secrets import HIDDEN, Redactor, without_login
+from exptrain.config.secrets import HIDDEN, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.config.targets import strategy_declares
@@ -155,7 +155,7 @@ def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
 
 def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Signals) -> Tracker:
     """Started before our own imports, so that its start-up does not take a core from the first run."""
-    return Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri))
+    return Tracker(folder, uri, signals.stop, example.redactor(uri))
 
 
 def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Path) -> None:
