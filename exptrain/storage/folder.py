@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import yaml
 from omegaconf import OmegaConf
 
+from exptrain.config.limits import check_yaml
 from exptrain.errors import ConfigError
 from exptrain.storage.lock import held_lock, owned_lock
 from exptrain.system.files import as_json, write_atomically
@@ -139,6 +140,7 @@ class RunFolder(Folder):
 
     def config(self) -> dict[str, Any]:
         try:
+            check_yaml(self.path / "config.yaml")
             return dict(OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml")))  # type: ignore[arg-type]
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise ConfigError(f"Cannot read {self.path / 'config.yaml'}: {error}") from None
