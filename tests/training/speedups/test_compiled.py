@@ -15,9 +15,11 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import TensorDataset
 
 import exptrain
-from exptrain.training.speedups.compiled import library
+from exptrain.training.speedups.compiled import choice, library
 from tests import mine, plain
 from tests.harness import Run, assert_close, killed_and_resumed, own, train
+
+pytestmark = pytest.mark.skipif(not choice.HAS_RECENT_TORCH, reason="the compiled step needs torch 2.14")
 
 SAMPLES, TEMPERATURE = 96, {"now": 1.0}
 BATCHES = plain.in_order(SAMPLES)

@@ -15,6 +15,8 @@ from exptrain.training.job import Compiling, Job
 from exptrain.training.length import RunLength
 from exptrain.training.prepare.trial import first_batch
 
+HAS_RECENT_TORCH = torch.__version__ >= "2.14.0.dev"  # For Dynamo's report of side effects. torch compares as versions.
+
 # Rough figures for two cores. On a slower machine, compiling and steps are slower alike.
 _STEP_SECONDS, _OPERATION_SECONDS, _FLOPS = 250e-6, 12e-6, 120e9
 _FIRST_SECONDS, _PROGRAM_SECONDS = 15, 15
@@ -53,6 +55,10 @@ def choose(job: Job, strategy: Any) -> tuple[Compiling, list[str]]:
         return of_model("inductor") if asked is True else (Compiling(), [])
     if asked == "auto":
         sizes = _that_pay(job, sizes, steps, _LAYOUTS_TIMED if strategy.measures_layout else 1)
+    if sizes and not HAS_RECENT_TORCH:
+        return Compiling(), [
+            f"The step is not compiled: that needs torch 2.14 or later, and this is {torch.__version__}."
+        ]
     return Compiling(batch_sizes=tuple(dict.fromkeys(sizes))), []
 
 
