@@ -3,12 +3,14 @@
 import pickle
 import shutil
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from packaging.version import Version
 from PIL import Image
 
 from tests.harness import Command, Run, assert_close
@@ -109,6 +111,7 @@ def assert_stored(expected):
         assert set(ours["artifacts"]) >= set(theirs["artifacts"]) - {"curves.png", "comparison.png"}
 
 
+@pytest.mark.skipif(Version(version("mlflow")) < Version("3.18"), reason="MLflow 3.18 wrote this store")
 def test_a_grid_resumes_into_its_mlflow_store():
     expected = frozen.unpack("grid")
     assert_ranked(expected["compare"])

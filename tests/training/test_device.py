@@ -17,6 +17,8 @@ CUDA = "trainer.device=cuda"
 
 @pytest.fixture
 def one_simulated_gpu(monkeypatch):
+    if not hasattr(simulated_device.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot simulate a device in Python")
     monkeypatch.setattr(device, "_start_cuda", lambda: (1, ""))
     monkeypatch.setattr(device.Device, "take_gpu", simulated_device.take)
 
