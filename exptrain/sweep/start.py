@@ -16,7 +16,7 @@ from exptrain.config.compose import Composer
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import overrides_as_before
 from exptrain.config.resolved import Config, flatten
-from exptrain.config.secrets import HIDDEN, Redactor, without_login
+from exptrain.config.secrets import HIDDEN, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.config.targets import strategy_declares
@@ -153,7 +153,7 @@ def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
 
 def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Signals) -> Tracker:
     """Started before our own imports, so that its start-up does not take a core from the first run."""
-    return Tracker(folder, uri, signals.stop, Redactor(example.from_environment, uri))
+    return Tracker(folder, uri, signals.stop, example.redactor(uri))
 
 
 def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Path) -> None:
