@@ -36,7 +36,8 @@ def to_bytes(value: Any, *, plain: bool = False) -> bytes:
 def without_surroundings(tensor: Tensor) -> Tensor:
     """A contiguous tensor's own memory, uncopied. Saving a view would save all the storage behind it."""
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes], 0, tensor.shape)
+    own = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(own).view(tensor.shape)
 
 
 def from_bytes(content: bytes) -> Any:
