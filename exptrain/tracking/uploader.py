@@ -14,6 +14,7 @@ from exptrain.config.resolved import flatten
 from exptrain.config.secrets import without_login
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.tracking.hook_files import HookFiles
+from exptrain.tracking.large_files import log_or_link
 from exptrain.tracking.store import experiment_id
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -93,14 +94,14 @@ class RunUploader:
     def _upload_artifacts(self, summary: Summary) -> None:
         for path in (self._folder.path / name for name in _ARTIFACTS):
             if path.exists():
-                self._client.log_artifact(self.run_id, str(path))
+                log_or_link(self._client, self.run_id, path)
         summary["mlflow"]["run_id"] = self.run_id
         self._client.log_text(self.run_id, json.dumps(summary, indent=2), "summary.json")
         for path in self._folder.checkpoints()[:1]:
             with tempfile.TemporaryDirectory() as scratch:
                 # Under one name, so that a run that resumes often does not pile them up.
                 (link := Path(scratch) / "last.pt").symlink_to(path)
-                self._client.log_artifact(self.run_id, str(link), "checkpoints")
+                log_or_link(self._client, self.run_id, link, "checkpoints")
 
     def _save_progress(self) -> None:
         progress = {"format": FORMAT, "tracking_uri": without_login(self._uri), "run_id": self.run_id}
