@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
+from exptrain.tracking.large_files import log_or_link
+
 _MAY_PASS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
@@ -34,7 +36,7 @@ class Artifacts:
     def send_file(self, path: Path, folder: str | None = None) -> None:
         name, stat = f"{folder}/{path.name}" if folder else path.name, path.stat()
         version = stat.st_mtime_ns, stat.st_size
-        self.send(name, lambda: self._client.log_artifact(self._run_id, str(path), folder), version)
+        self.send(name, lambda: log_or_link(self._client, self._run_id, path, folder), version)
 
     @contextlib.contextmanager
     def errors_put_off(self) -> Iterator[None]:
