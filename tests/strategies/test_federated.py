@@ -150,6 +150,7 @@ def test_sparse_adam_cannot_take_the_proximal_term():
 
 @pytest.mark.thorough
 @pytest.mark.timeout(600)
+@test_compiled.pytestmark
 def test_clients_that_take_several_compiled_steps_to_a_call(monkeypatch):
     def noted(*arguments, take=SteadySteps.take_alone):
         mine.note("taken", steps=(steps := take(*arguments)))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from exptrain.training.speedups.compiled.choice import HAS_RECENT_TORCH
 from tests.training.test_gpu import GPUS, python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="There is no GPU")]
@@ -10,7 +11,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="There is no 
 @pytest.mark.parametrize(
     "case",
     [
-        *("commands", "check_and_sweep", "compiled", "after_cuda"),
+        *("commands", "check_and_sweep", "after_cuda"),
+        pytest.param("compiled", marks=pytest.mark.skipif(not HAS_RECENT_TORCH, reason="it needs torch 2.14")),
         *("after_backward", "strategies_after_backward", "trouble_after_backward"),
         *("cpu_after_backward_on_gpu", "gpu_after_cuda", "gpu_after_backward"),
     ],
