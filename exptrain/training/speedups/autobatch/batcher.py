@@ -70,16 +70,16 @@ class Autobatcher:
             results: list[T] = []
             if not (obstacle := self._known_obstacle(trains=bool(loss_of))):
                 try:
-                    results = self._side_by_side(work, waiting, loss_of)
+                    with _without_collections():
+                        results = self._side_by_side(work, waiting, loss_of)
                 except OneAtATime as reason:
                     obstacle = f"{reason}{place_of(reason)}"
                 except Exception as error:
                     obstacle = f"joined calls ended in {describe(error)}"
                 if obstacle:
                     waiting = [sample._replace(content=sample.again()) for sample in waiting]
-            if (
-                obstacle
-            ):  # Outside the handlers, so that an error in the user's code shows as it would without all this.
+            # Outside the handlers, so that an error in the user's code shows as it would without all this.
+            if obstacle:
                 results = [self._alone(work, sample, loss_of, obstacle) for sample in waiting]
             waiting = waiting[len(results) :]
             yield from results
@@ -112,7 +112,7 @@ class Autobatcher:
         with _IN_ONE_THREAD, self._module_calls.handed_over(planner.names):
             watch = self._marked_watch(expected)
             with _undone_on_failure(watch, weights):
-                with self._autocast(), _without_collections():
+                with self._autocast():
                     self._recorder = recorder = Recorder(planner, lambda: _refuse_changes(watch.objects, expected))
                     results = recorder.run([functools.partial(_seeded, work, sample) for sample in samples])
                 _refuse_changes(watch.objects, expected, watch.tensors.changed())
@@ -145,11 +145,12 @@ def _backward(losses: list[Tensor], recorder: Recorder, weights: list[Tensor]) -
     recorder.weight_gradients.allow_backward()
     if losses:
         torch.autograd.backward(losses)
-    gradients = {tensor: tensor.grad for tensor in weights if tensor.grad is not None}
-    sums = {tensor: (one._values() if one.is_sparse else one).sum().item() for tensor, one in gradients.items()}
+    found = ((tensor, tensor.grad) for tensor in weights if tensor.grad is not None)
+    gradients = {tensor: one._values() if one.is_sparse else one for tensor, one in found}
+    sums = {tensor: one.sum().item() for tensor, one in gradients.items()}
     if not all(map(cmath.isfinite, sums.values())):  # An infinite slope turns that 0 into NaN.
         raise OneAtATime("joined calls gave a gradient that is not finite")
-    if perhaps_unused := {tensor for tensor, total in sums.items() if not total}:
+    if perhaps_unused := {tensor for tensor, total in sums.items() if not total and not gradients[tensor].any()}:
         for tensor in perhaps_unused - weights_behind(losses, recorder.copied_from):
             tensor.grad = None
 
