@@ -17,6 +17,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from exptrain.config.settings import Settings, Spec, explain_value
 from exptrain.errors import ConfigError, ExptrainError, suggest
 from exptrain.system.failure import ChildFailed, describe
+from exptrain.system.process import trains_in_calling_process
 
 FROM_DATA = "from_data"
 FROM_PYTHON = "from_python"
@@ -148,9 +149,11 @@ def blamed_on(what: str, *, quiet: bool = False) -> Iterator[None]:
     except (ExptrainError, ChildFailed):
         raise
     except Exception as error:
-        if not quiet:
-            traceback.print_exc()
-        raise ConfigError(f"{what} failed with {describe(error)}") from error
+        details = "" if quiet else traceback.format_exc()
+        if not trains_in_calling_process():  # There it would go to the user's screen, with no secret hidden.
+            print(details, end="", file=sys.stderr)
+            details = ""
+        raise ConfigError(f"{what} failed with {describe(error)}", details) from error
 
 
 def _absent(owner: Any, name: str) -> str:

@@ -34,7 +34,7 @@ class Failure:
             return error.failure
         prefix = f"{who}: " if who else ""
         if isinstance(error, ExptrainError):
-            return cls(f"{prefix}{error}", connection_lost=isinstance(error, ConnectionLost))
+            return cls(f"{prefix}{error}", error.details, connection_lost=isinstance(error, ConnectionLost))
         return cls(prefix + describe(error), "".join(traceback.format_exception(error)))
 
     @classmethod

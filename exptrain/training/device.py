@@ -1,6 +1,7 @@
 """Where a rank computes. CUDA does not survive a fork, so only ranks and throwaway children may start it."""
 
 import contextlib
+import contextvars
 import copy
 import os
 from collections.abc import Callable, Iterator
@@ -15,10 +16,11 @@ from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
 from exptrain.system import slurm
 from exptrain.system.failure import ChildFailed
-from exptrain.system.process import isolated, trains_in_calling_process
+from exptrain.system.process import isolated, isolated_timeout, trains_in_calling_process
 
 CPU = torch.device("cpu")
 
+_PROBE_SECONDS = 120.0
 # With the second, torch counts the devices without the driver, which would remember that there are none.
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _TORCH_REFUSES_THE_FORK = ("autograd's threading", "forked subprocess", "initialization error")
@@ -108,8 +110,10 @@ def obstacle_to_forks(settings: Settings) -> str | None:
             torch.zeros((), requires_grad=True, device=CPU).backward()  # type: ignore[no-untyped-call]
         return None
 
+    context = contextvars.copy_context()
+    context.run(isolated_timeout.set, _PROBE_SECONDS)
     try:
-        return isolated(attempt, may_take_long=True)
+        return context.run(isolated, attempt)
     except ChildFailed as error:  # The supervisor meets and reports any other cause.
         if error.failure.death:  # macOS aborts some children of a process that has threads.
             return "started threads or libraries that a fork does not survive"

@@ -34,7 +34,12 @@ def global_hooks() -> list[int]:
 
 
 def has_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
-    return any(getattr(t, "_backward_hooks", None) or getattr(t, "_post_accumulate_grad_hooks", None) for t in tensors)
+    return any(table for tensor in tensors for table in gradient_hooks_of(tensor))
+
+
+def gradient_hooks_of(tensor: Tensor) -> list[dict[int, object]]:
+    """torch's own tables, by the numbers of the hooks' handles."""
+    return [getattr(tensor, name, None) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
 
 
 def writes_to(value: object) -> int:

@@ -152,6 +152,27 @@ def after_backward():
     assert torch.cuda.is_available()
 
 
+class Noisy(mine.Net):
+    def __init__(self):
+        super().__init__()
+        self.noise, self.is_hooked = torch.Generator().manual_seed(3), False
+
+    def forward(self, x):
+        if not self.is_hooked and torch.is_grad_enabled():
+            self.last.weight.register_hook(lambda gradient: gradient / 2)
+            self.is_hooked = True
+        return super().forward(x + torch.randn(x.shape, generator=self.noise))
+
+
+def own_state_after_backward():
+    """The trial steps leave no trace in the model."""
+    expected, net = plain.fit(plain.fresh(Noisy), mine.Points()), plain.fresh(Noisy)
+    run = train(*GIVEN, "split.test=0", model=net, data=mine.Points())
+    assert trained_here(run)
+    assert_close(run.weights(), expected)
+    assert_close(plain.fit(net, mine.Points()).state_dict(), expected, 0)
+
+
 def strategies_after_backward():
     """Each gives what its forked workers gave."""
     strategies = ["prefetch", "ddp_gpu", "local_sgd", "fedavg", "pool"]
@@ -173,8 +194,9 @@ def strategies_after_backward():
 def trouble_after_backward():
     (net := plain.fresh(mine.Net))(mine.Points().x).sum().backward()
     untouched, too_narrow, before = copy.deepcopy(net), torch.nn.Linear(2, 3), state_of_caller()
-    with pytest.raises(exptrain.ConfigError, match="mat1 and mat2"):
+    with pytest.raises(exptrain.ConfigError, match="mat1 and mat2") as refusal:
         train(*GIVEN, model=too_narrow, data=mine.Points())
+    assert "Traceback" in refusal.value.details
     with pytest.raises(exptrain.TrainingError, match=r"my own mistake.*mine\.py"):
         train(*GIVEN, "trainer.check_data=false", model=net, data=mine.Troubled("raise"))
 

@@ -32,7 +32,7 @@ def callers_of_the_driver(case):
 
 
 def test_a_cpu_run_trains_and_touches_no_gpu_whatever_its_caller_has_done():
-    on_mock("commands", "after_cuda", "after_backward")
+    on_mock("commands", "after_cuda", "after_backward", "own_state_after_backward")
     assert not callers_of_the_driver("commands")
     assert len(callers_of_the_driver("after_cuda")) == 1  # The caller itself.
 

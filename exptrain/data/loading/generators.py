@@ -1,5 +1,6 @@
 """The random generators that a user's data set may draw from."""
 
+import contextlib
 import itertools
 import random
 import sys
@@ -25,6 +26,24 @@ class RandomGenerator(NamedTuple):
 
 def generators_of(dataset: Any) -> dict[str, RandomGenerator]:
     """By name: the global generators, those that the data set holds, and those at the top of the user's modules."""
+    return {name: _wrapped(value) for name, value in _find(dataset).items()}
+
+
+@contextlib.contextmanager
+def generators_kept(owner: Any) -> Iterator[None]:
+    """Afterwards, all that `generators_of` finds are as they were."""
+    with contextlib.ExitStack() as afterwards:
+        for value in _find(owner).values():
+            if isinstance(value, torch.Generator | np.random.RandomState):
+                afterwards.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+            elif isinstance(value, np.random.Generator):
+                afterwards.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+            else:
+                afterwards.callback(value.setstate, value.getstate())
+        yield
+
+
+def _find(dataset: Any) -> dict[str, Any]:
     found = {"torch": torch.default_generator, "numpy": np.random.mtrand._rand, "random": random._inst}  # type: ignore[attr-defined]
     held = [item for value in attributes(dataset) for item in (value, *vars(type(value)).values())]
     found |= {f"attribute {n}": value for n, value in enumerate(v for v in held if type(v) in _GENERATORS)}
@@ -32,7 +51,7 @@ def generators_of(dataset: Any) -> dict[str, RandomGenerator]:
         members = getattr(sys.modules.get(module_name), "__dict__", {})
         found |= {f"{module_name}.{name}": v for name, v in members.items() if type(v) in _GENERATORS}
     names = {id(value): name for name, value in reversed(found.items())}
-    return {name: _wrapped(value) for name, value in found.items() if names[id(value)] == name}
+    return {name: value for name, value in found.items() if names[id(value)] == name}
 
 
 def _users_modules() -> list[str]:

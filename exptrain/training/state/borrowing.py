@@ -3,15 +3,15 @@
 import contextlib
 import copy
 import os
-import random
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from exptrain.data.loading.generators import generators_kept
 from exptrain.training.state.objects import ObjectWatch
+from exptrain.training.torch_internals import gradient_hooks_of
 
 
 @contextlib.contextmanager
@@ -24,7 +24,8 @@ def borrowed(roots: Mapping[str, Any]) -> Iterator[None]:
     for tensor, values in zip(tensors, copy.deepcopy([data for data, _, _ in before]), strict=True):
         tensor.data, tensor.grad = values, None
     try:
-        with _generators_kept(), _torch_settings_kept():
+        of_gpus = torch.random.fork_rng([] if (gpu := _current_gpu()) is None else {0, gpu})
+        with of_gpus, generators_kept(list(roots.values())), _without_new_hooks(tensors), _torch_settings_kept():
             yield
     finally:
         objects.rewind()
@@ -48,14 +49,15 @@ def surroundings_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
-    of_numpy, of_python = np.random.get_state(), random.getstate()
+def _without_new_hooks(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """A model that hooks its weights at its first call would do so again, once its flag has been put back."""
+    before = {number for tensor in tensors for table in gradient_hooks_of(tensor) for number in table}
     try:
-        with torch.random.fork_rng([] if (gpu := _current_gpu()) is None else {0, gpu}):
-            yield
+        yield
     finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        for table in (table for tensor in tensors for table in gradient_hooks_of(tensor)):
+            for number in table.keys() - before:
+                del table[number]
 
 
 @contextlib.contextmanager
