@@ -59,7 +59,7 @@ def is_at_a_prompt() -> bool:
     try:
         return os.getsid(task := variable("TASK_PID")) == task != os.getpgrp()
     except OSError:  # A container that was started at the prompt hides the task.
-        return True
+        return os.isatty(0)
 
 
 def visible_gpus() -> list[str]:
