@@ -12,6 +12,7 @@ import torch
 from exptrain.cluster.hosts import Hosts
 from exptrain.config import targets
 from exptrain.errors import ConfigError
+from exptrain.launch.disk import refuse_if_disk_too_small
 from exptrain.launch.memory import refuse_if_too_large
 from exptrain.launch.placement import make_world, place
 from exptrain.launch.relay import Relay, with_log_sizes
@@ -62,6 +63,8 @@ class RankGroup:
             self.strategy = targets.build(spec | dict.fromkeys(unset, self.placement.wanted), "strategy", job=job)
         refuse_if_too_large(self.strategy, self.placement.ranks)
         self.world, notes = make_world(self.strategy, self.placement, folder.path, hosts)
+        if hosts.leads:
+            refuse_if_disk_too_small(self.strategy, self.world.size, folder)
         self.programs, of_compiling = self._compile() if job.compiling.batch_sizes else (None, [])
         self.strategy.share(self.world)
         self.notes = [*self.placement.notes, *notes, *of_compiling, *self.strategy.notes]

@@ -18,7 +18,6 @@ from exptrain.config.resolved import Config
 from exptrain.data.loading import cache
 from exptrain.errors import ConfigError
 from exptrain.launch import auto
-from exptrain.launch.disk import refuse_if_disk_too_small
 from exptrain.launch.rank_group import RankGroup
 from exptrain.loop import Loop
 from exptrain.storage.events import Ended, Prepared
@@ -68,8 +67,6 @@ class Supervisor:
         elif config.settings.trainer.weights and self._hosts.leads:
             self._notes.append(start_from_saved(job.model, config.settings.trainer))
         self._job = with_traits(job)
-        if self._hosts.leads:
-            refuse_if_disk_too_small(self._job, folder)
         self._fingerprint = (
             isolated(lambda: fingerprint(job.settings, job.whole_data, job.readers, folder.path))
             if config.settings.trainer.check_data

@@ -89,6 +89,10 @@ class Strategy:
         job = self.job
         return ranks * (job.weight_bytes + job.traits.optimizer_bytes + job.traits.update_bytes + job.batch_bytes)
 
+    def checkpoint_bytes(self, ranks: int) -> int:
+        """About the size of its `state`."""
+        return self.job.traits.optimizer_bytes
+
     def micro_batches_of(self, whole: int, ranks: int) -> set[int]:
         """The numbers of samples that the model takes at a time, of a batch of `whole`."""
         return self.job.batching.sizes(whole, self.job.settings.trainer.accumulate)

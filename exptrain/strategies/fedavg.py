@@ -78,6 +78,9 @@ class FedAvg(Averaging):
         """A server optimizer has gradients, and up to two moments."""
         return super().memory(ranks) + ranks * 3 * self.job.weight_bytes * bool(self._server_spec)
 
+    def checkpoint_bytes(self, ranks: int) -> int:
+        return 2 * self.job.weight_bytes * bool(self._server_spec)
+
     def processes(self, workers: int, *, asked: bool) -> int:
         if self._count is None:
             return min(super().processes(workers, asked=asked), len(self.job.data.train))

@@ -32,6 +32,9 @@ class LocalSGD(Averaging):
         further = learners - ranks + learners - len(range(0, learners, ranks))
         return super().memory(ranks) + further * self.job.traits.optimizer_bytes
 
+    def checkpoint_bytes(self, ranks: int) -> int:
+        return (self._learners or ranks) * self.job.traits.optimizer_bytes
+
     def share(self, world: World) -> None:
         self._learners = self._learners or world.size
         self.steps_per_epoch = -(-self._batches // self._learners)
@@ -107,6 +110,9 @@ class DiLoCo(LocalSGD):
 
     def move_weights(self) -> None:
         self._outer.step()
+
+    def checkpoint_bytes(self, ranks: int) -> int:
+        return super().checkpoint_bytes(ranks) + self.job.weight_bytes
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"outer": self._outer.state_dict()}

@@ -136,3 +136,4 @@ def test_a_disk_that_is_too_small_is_refused_before_training(monkeypatch):
     assert exptrain.resume(first.dir, "trainer.epochs=3", quiet=True)["epochs"] == 3
     leave_free(2 * left)
     assert train(*words).summary["status"] == "finished"
+    assert "hydra.run.dir" in refusal(*words, "strategy=local_sgd", "strategy.learners=4")

@@ -138,7 +138,7 @@ def _try_step(job: Job) -> tuple[Traits, list[str]]:
         mode=_mode(job, _metric_names(job)),
     )
     job, steps = dataclasses.replace(job, traits=traits), job.count_batches(len(job.data.train))
-    states, kept, closures, temporaries = {"model": job.model.state_dict()}, [], {}, [0]
+    states, kept, closures, temporaries = {"model": job.model.state_dict()}, list[object](), {}, [0]
     for name, phase in ((name, job.of_phase(name)) for name in job.phase_names):
         if not phase.trainable():
             raise ConfigError(f"task.phases.{name}.params names only frozen weights.")
