@@ -4,9 +4,11 @@ BIN := .venv/bin
 TORCH_INDEX ?=
 OLDEST ?= .venv-oldest
 
-# Prints the folder that holds this Python's torch, if it is one that exptrain can use.
+# Prints the folder that holds this Python's torch, if it is one that exptrain can use and has a torchvision.
+# Otherwise pip could add a torchvision for CUDA to a torch for the CPU.
 FIND_TORCH := from importlib.metadata import distributions; \
-  [print(d.locate_file("")) for d in distributions(name="torch") if [*map(int, d.version.split(".")[:2])] >= [2, 9]]
+  [print(d.locate_file("")) for d in distributions(name="torch") \
+   if [*map(int, d.version.split(".")[:2])] >= [2, 9] and [*distributions(name="torchvision")]]
 # Without this pin, pip would replace torch with the one that the newest torchvision asks for.
 PIN_TORCH := from importlib.metadata import distributions; \
   [print("torch==" + d.version) for d in [*distributions(name="torch")][:1]]
