@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from mlflow import MlflowClient
 
@@ -20,27 +21,31 @@ class Artifacts:
         self.refused: dict[str, str] = {}
         """The store's reason, by file. Only a later `exptrain sync` offers them again."""
 
-    def send(self, name: str, upload: Callable[[], object], version: object = None) -> None:
-        """Calls `upload`, unless the store has taken or refused this `version` of the file."""
+    def send(self, name: str, upload: Callable[[], object], version: object = None) -> bool:
+        """Calls `upload`, unless the store has taken or refused this `version` of the file. Says whether it now has."""
         if (name, version) in self._answered:
-            return
+            return True
+        errors_before = len(self._errors)
         try:
             upload()
             self.refused.pop(name, None)
         except Exception as error:
-            if not (reason := _refusal(error)):
-                raise
-            self.refused[name] = reason
-        self._answered.add((name, version))
+            if reason := _refusal(error):
+                self.refused[name] = reason
+            else:
+                self._errors.append(error)
+        if is_answered := len(self._errors) == errors_before:  # `upload` may itself have sent files.
+            self._answered.add((name, version))
+        return is_answered
 
-    def send_file(self, path: Path, folder: str | None = None) -> None:
+    def send_file(self, path: Path, folder: str | None = None) -> bool:
         name, stat = f"{folder}/{path.name}" if folder else path.name, path.stat()
         version = stat.st_mtime_ns, stat.st_size
-        self.send(name, lambda: log_or_link(self._client, self._run_id, path, folder), version)
+        return self.send(name, lambda: log_or_link(self._client, self._run_id, path, folder), version)
 
     @contextlib.contextmanager
     def errors_put_off(self) -> Iterator[None]:
-        """An error that may pass, such as a lost connection, ends only this block. `take_error` returns it."""
+        """An error ends only this block. `take_error` returns it, as it does one of `send` that may pass."""
         try:
             yield
         except Exception as error:
@@ -59,8 +64,11 @@ def _refusal(error: Exception) -> str | None:
     """Why the store will not take the file, if asking again would not help."""
     if isinstance(error, PermissionError):
         return error.strerror
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", 0)
-    if response is None or not 400 <= status < 500 or status in _MAY_PASS:
-        return None
-    return f"{status} {response.reason}".strip()
+    # boto3 raises an error of its own while it handles the one that holds the response.
+    response: Any = getattr(error, "response", getattr(error.__context__, "response", None))
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        reason = response.get("Error", {}).get("Code", "")
+    else:
+        status, reason = getattr(response, "status_code", 0), getattr(response, "reason", "")
+    return f"{status} {reason}".strip() if 400 <= status < 500 and status not in _MAY_PASS else None

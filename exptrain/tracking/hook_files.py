@@ -34,12 +34,14 @@ class HookFiles:
         files, images = self._listed(_FOLDER), self._logged_images()
         for path, match in saved:
             key, step = _image_key(match["name"]), int(match["step"])
-            if path.suffix != ".png":
-                if f"{_FOLDER}/{path.name}" not in files:
-                    self._artifacts.send_file(path, _FOLDER)
-            elif (key, step) not in images:
-                self._artifacts.send(f"{_FOLDER}/{path.name}", functools.partial(self._log_image, path, key, step))
-            self._sent.add(path.name)
+            name = f"{_FOLDER}/{path.name}"
+            if path.suffix == ".png":
+                log = functools.partial(self._log_image, path, key, step)
+                is_answered = (key, step) in images or self._artifacts.send(name, log)
+            else:
+                is_answered = name in files or self._artifacts.send_file(path, _FOLDER)
+            if is_answered:
+                self._sent.add(path.name)
 
     def _log_image(self, path: Path, key: str, step: int) -> None:
         with Image.open(path) as image:

@@ -1,5 +1,6 @@
 """Brings one MLflow run up to date with one folder. If interrupted, it continues and logs nothing twice."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 
 from exptrain.config.resolved import flatten
 from exptrain.config.secrets import without_login
@@ -20,6 +22,7 @@ from exptrain.tracking.store import open_experiment
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _ARTIFACTS = ("config.yaml", "preprocessing.json", "curves.png", "best.pt", "last.pt")
 _ROWS_AT_A_TIME, _LONGEST_KEY, _LONGEST_VALUE = 1000, 250, 6000
+_TOO_LARGE = re.compile(r"error code 413|too large", re.IGNORECASE)
 
 
 class RunUploader:
@@ -33,7 +36,7 @@ class RunUploader:
             name = sweep["run_name"]
             tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
         self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
-        self._log_config(config)
+        self._unlogged_config: dict[str, Any] | None = config
         self.artifacts = Artifacts(client, self.run_id)
         self._hook_files = HookFiles(folder.path, client, self.run_id, self.artifacts)
         progress = folder.read("tracking.json") if (folder.path / "tracking.json").exists() else {}
@@ -44,6 +47,18 @@ class RunUploader:
 
     def upload(self) -> None:
         summary = self._folder.summary()  # Before the metrics, so that a final status covers all of them.
+        try:
+            self._upload(summary)
+        except Exception:
+            if summary["status"] != "running":  # Whatever the store lacks, the run must not seem to go on.
+                with contextlib.suppress(Exception):
+                    _set_status(self._client, self.run_id, summary)
+            raise
+
+    def _upload(self, summary: Summary) -> None:
+        if self._unlogged_config:
+            self._log_config(self._unlogged_config)
+            self._unlogged_config = None
         self._upload_metrics(summary["started"])
         with self.artifacts.errors_put_off():
             self._hook_files.upload()
@@ -77,9 +92,19 @@ class RunUploader:
             tags |= self._folder.read("environment.json")
         if "git.commit" in tags:
             tags["mlflow.source.git.commit"] = tags["git.commit"]
-        self._client.log_batch(self.run_id, tags=[RunTag(_key(k), _text(v)) for k, v in tags.items()], synchronous=True)
-        new = [Param(name, value) for name, value in params.items() if name not in logged]
-        self._client.log_batch(self.run_id, params=new, synchronous=True)
+        self._log_batch("tags", [RunTag(_key(name), _text(value)) for name, value in tags.items()])
+        self._log_batch("params", [Param(name, value) for name, value in params.items() if name not in logged])
+
+    def _log_batch(self, kind: str, items: list[Any]) -> None:
+        """In halves, if a proxy finds the request too large. MLflow gives the status only in its message."""
+        batch: dict[str, Any] = {kind: items}
+        try:
+            self._client.log_batch(self.run_id, **batch, synchronous=True)
+        except MlflowException as error:
+            if len(items) < 2 or not _TOO_LARGE.search(str(error)):
+                raise
+            self._log_batch(kind, items[: len(items) // 2])
+            self._log_batch(kind, items[len(items) // 2 :])
 
     def _upload_metrics(self, started: float) -> None:
         """A point's time comes from its row, and MLflow drops a point that it already has."""
@@ -91,7 +116,7 @@ class RunUploader:
                 for name, value in row.items()
                 if name not in ("step", "epoch", "time") and value is not None
             )
-            self._client.log_batch(self.run_id, metrics=list(points), synchronous=True)
+            self._log_batch("metrics", list(points))
             self._offset = some[-1][1]
             self._save_progress()
 
