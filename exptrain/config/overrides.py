@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from exptrain.config.groups import GROUPS
 from exptrain.config.limits import check_override
-from exptrain.config.secrets import secret_spans, without_login
+from exptrain.config.secrets import password_spans, without_login
 from exptrain.errors import ConfigError
 
 # Values made only of these need no quotes in Hydra's grammar.
@@ -68,7 +68,7 @@ def _quoted(value: str) -> str:
 
 def _split_at_commas(value: str) -> list[str]:
     items, depth, quote = [""], 0, ""
-    secrets = secret_spans(value) if _ADDRESS.match(value) and "${" not in value else []
+    secrets = password_spans(value.removesuffix(",null")) if _ADDRESS.match(value) and "${" not in value else []
     for index, character in enumerate(value):
         if any(start <= index < end for start, end in secrets):
             pass  # A password's comma or bracket is not Hydra's.

@@ -3,14 +3,16 @@
 import argparse
 import contextlib
 import io
+from collections.abc import Iterator
 
+import yaml
 from omegaconf import OmegaConf
 
 from exptrain.config import hydra_internals
 from exptrain.config.compose import Composer, explained
 from exptrain.config.groups import PRIMARY
 from exptrain.config.overrides import Override
-from exptrain.config.secrets import Redactor
+from exptrain.config.secrets import Redactor, without_login, without_logins
 from exptrain.errors import ConfigError, suggest
 
 
@@ -20,7 +22,7 @@ def show(options: argparse.Namespace) -> None:
     if options.shell_completion:
         hydra.shell_completion(PRIMARY, options.overrides)
         return
-    with explained(options.overrides), contextlib.redirect_stdout(io.StringIO()) as shown:
+    with explained(options.overrides), _yaml_without_logins(), contextlib.redirect_stdout(io.StringIO()) as shown:
         words = [Override.parse(word).for_hydra() for word in options.overrides]
         if options.hydra_help:
             hydra.hydra_help(PRIMARY, hydra_internals.argument_parser(), options)
@@ -30,7 +32,19 @@ def show(options: argparse.Namespace) -> None:
             hydra.show_cfg(PRIMARY, words, options.cfg, options.package, options.resolve)
         else:
             _show_job(composer.compose(options.overrides, number=0).config.stored, options.package)
-    print(*map(Redactor({}, texts=options.overrides), shown.getvalue().splitlines()), sep="\n")
+    lines = map(Redactor({}, texts=options.overrides), shown.getvalue().splitlines())
+    print(*map(without_login, lines), sep="\n")
+
+
+@contextlib.contextmanager
+def _yaml_without_logins() -> Iterator[None]:
+    """Hides them before Hydra prints a config, since YAML folds a long value across lines, even inside a password."""
+    plain = yaml.dump
+    yaml.dump = lambda data, **options: plain(without_logins(data), **options)  # type: ignore[assignment,misc]
+    try:
+        yield
+    finally:
+        yaml.dump = plain
 
 
 def _show_job(config: dict[str, object], package: str | None) -> None:

@@ -15,6 +15,7 @@ _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<frozen",
 )
+_LONGEST_MESSAGE = 600
 
 
 class ConnectionLost(TrainingError):
@@ -55,7 +56,9 @@ class ChildFailed(Exception):
 
 def describe(error: BaseException) -> str:
     """One line: the exception, and the innermost line of the user's code that led to it."""
-    message = " ".join(str(error).split())[:600]
+    message = " ".join(str(error).split())
+    if len(message) > _LONGEST_MESSAGE:  # Between words, since half a password would not be recognised and hidden.
+        message = message[: message.rfind(" ", 0, _LONGEST_MESSAGE) + 1] + "…"
     message += "".join(f", {note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         message += ". Raise the limit on open files with `ulimit -n`, or lower strategy.workers"

@@ -34,10 +34,13 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
     if given and HIDDEN not in given:
         return resolve_uri(given)
     is_gone = not recorded or ((path := sqlite_path(recorded)) and not path.exists() and not promise_of(path).exists())
+    usable = usable_without_login(recorded or "")
+    if re.match(r"https?://[^/?#@]*:\d+[/?#]", usable):  # That was its host, so no later `@` may end a login.
+        usable = usable.replace("@", "%40")
     known, in_environment = (
-        usable_without_login(without_login(_escaped(uri or ""))) for uri in (recorded, os.getenv("MLFLOW_TRACKING_URI"))
+        usable_without_login(without_login(_escaped(uri))) for uri in (usable, os.getenv("MLFLOW_TRACKING_URI", ""))
     )
-    return resolve_uri(None) if is_gone or in_environment == known else _escaped(usable_without_login(recorded or ""))
+    return resolve_uri(None) if is_gone or in_environment == known else usable
 
 
 def promise_of(store: Path) -> Path:

@@ -1,6 +1,7 @@
 """No piece of a password is stored, printed or looked up, whatever characters it holds."""
 
 import contextlib
+import logging
 import random
 import re
 import socket
@@ -15,8 +16,10 @@ from urllib3.util import parse_url
 from exptrain import ConfigError, cli
 from exptrain.config.changes import refuse_changes
 from exptrain.config.compose import Composer
+from exptrain.config.overrides import Override
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.config.sweeps import read_sweep
+from exptrain.system.failure import describe
 from exptrain.tracking.address import resolve_uri, returning_uri
 from tests.harness import Command, Run, own
 from tests.mine import Points
@@ -33,6 +36,7 @@ SERVERS = [
     "mssql+pyodbc://?odbc_connect=SERVER=tcp:HOST;UID=bob;Pwd={}",
 ]
 OTHERS = ["redis://:{}@HOST:6379/0", "jdbc:sqlserver://HOST;password={};encrypt=true", "host=HOST password={} dbname=x"]
+INTERPOLATED = "${{oc.env:DRIVER}}://bob:{}@HOST/db"
 
 
 class Address:
@@ -95,7 +99,7 @@ def everything_written():
 
 
 def test_no_piece_is_left_in_a_value_or_a_message():
-    for address in map(Address, range(3000)):
+    for address in (Address(seed, [*SERVERS, *OTHERS, INTERPOLATED]) for seed in range(3000)):
         text, redact = address.text, Redactor({}, texts=[address.text])
         for shown in (without_login(text), without_login(f"data.url={text}"), without_login(str(("url", (text,))))):
             assert not address.leaks_in(shown), text
@@ -188,6 +192,86 @@ def test_a_run_that_stored_a_password_in_full_resumes():
     before = stored | {"data": stored["data"] | {"train": stored["data"]["train"] | {"url": url}}}
     refuse_changes(before, stored)
     assert make_url(returning_uri(url, None)).password == "2024/qxzjkvw"
+
+
+def test_a_scheme_from_the_environment_does_not_uncover_the_login(monkeypatch):
+    monkeypatch.setenv("DRIVER", "postgresql")
+    config = Composer().compose([*own(), "data.train.url=${oc.env:DRIVER}://bob:qxzjkvw@host/db"]).config
+    assert config.stored["data"]["train"]["url"] == "${oc.env:DRIVER}://***@host/db"
+    assert config.redactor()("postgresql://bob:qxzjkvw@host/db") == "$DRIVER://***@host/db"
+
+
+@pytest.mark.parametrize("flag", ["--cfg all", "--info config", "--cfg all --package data.dsn"])
+def test_printing_the_config_shows_no_password_from_a_file(flag, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # Hydra prints through the root logger.
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    password = "qx " * 50 + "qx"
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/db.yaml").write_text(
+        f"# @package data\ndsn: host=db password={password} dbname=x\nurl: postgresql://bob:{password}@host/db"
+    )
+    assert cli.main([*flag.split(), "experiment=db"]) == 0
+    shown = capsys.readouterr().out
+    assert "host=db password=***\n" in shown
+    assert "qx" not in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "stored"),
+    [
+        ("http://store:9000/me/x@main/a.csv", None),
+        ("https://hub.test:8443/user/bob@corp.test/proxy/5000", None),
+        ("postgresql://h:5432/db?user=bob@corp", None),
+        ("echo pwd=/home/x", None),
+        ("UID=bob; PWD=/qx", "UID=bob; PWD=***"),
+        ("PWD=qx;UID=bob", "PWD=***"),
+        ("https://bob:2024/pw@host", "https://***@host"),
+        ("https://bob:2024/pw@host.test/x", "https://***@host.test/x"),
+        ("postgresql://bob.b:2024/p?w=x@host/db", "postgresql://***@host/db"),
+        ("postgresql://bob:qx,x://zj@h/db", "postgresql://***@h/db"),
+        ("mysql://h:1/a,mysql://bob:qx@h/b,http://t@h", "mysql://h:1/a,mysql://***@h/b,http://***@h"),
+    ],
+)
+def test_what_is_taken_for_a_login(text, stored):
+    assert without_login(text) == (stored or text)
+
+
+@pytest.mark.parametrize(
+    ("given", "message", "shown"),
+    [
+        ("https://h/d.csv?split_key=train", "no key data.train.ur", None),
+        ("https://h/d.csv?token=train", "no key trainer.epoch; train, %3Atrain", "no key trainer.epoch; ***, %3A***"),
+        ("ftp://mlflow:mlflow@h", "sqlite:///path/to/mlflow.db", None),
+        ("postgres://bob:postgres@h", "postgres://bob:postgres@h", "postgres://***@h"),
+        ("mysql://bob:hunter2@h", "mysql -phunter2", "mysql -p***"),
+    ],
+)
+def test_harmless_words_stay_in_messages(given, message, shown):
+    assert Redactor({}, given)(message) == (shown or message)
+
+
+def test_a_long_message_is_not_cut_inside_a_password():
+    assert describe(ValueError(f"{'x' * 575} mysql://bob:qxzjkvwqxzjkvw@h")) == f"ValueError: {'x' * 575} …"
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("https://h/a?signal=ecg,/data/local", "'https://h/a?signal=ecg',/data/local"),
+        ("postgresql://h/db?password=x,null", "'postgresql://h/db?password=x',null"),
+        ("postgresql://h/db?password=x,y", "'postgresql://h/db?password=x,y'"),
+    ],
+)
+def test_only_a_passwords_comma_does_not_part_a_sweeps_values(value, expected):
+    assert Override("url", value).for_hydra() == f"++url={expected}"
+
+
+@pytest.mark.parametrize("host", ["hub.test:8443", "hub:8443"])
+@pytest.mark.parametrize("variable", ["", "https://corp.test/proxy/5000", "https://HOST/user/bob@corp.test/proxy/5000"])
+def test_a_stored_run_keeps_the_host_that_it_had(host, variable, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", variable.replace("HOST", host))
+    uri = returning_uri(f"https://{host}/user/bob@corp.test/proxy/5000", None)
+    assert uri == returning_uri(without_login(uri), None) == f"https://{host}/user/bob%40corp.test/proxy/5000"
 
 
 def _is_accepted(address):
