@@ -16,8 +16,8 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from yaml import YAMLError
 
 from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
-from exptrain.config.hydra_internals import config_loader, defaults_loop
-from exptrain.config.limits import CIRCLE
+from exptrain.config.hydra_internals import config_loader, defaults_loop, few_loads
+from exptrain.config.limits import CIRCLE, few_interpolations
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import check_arguments, drop_foreign_defaults, is_set_by_options
 from exptrain.config.resolved import Config, resolve
@@ -129,7 +129,8 @@ def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
 def explained(words: Sequence[str] = ()) -> Iterator[None]:
     """Turns Hydra's errors into a `ConfigError` that says what to do, and quotes no password of the `words`."""
     try:
-        yield
+        with few_loads(), few_interpolations():
+            yield
     except (HydraException, OmegaConfBaseException, YAMLError, RecursionError) as error:
         raise ConfigError(Redactor({}, texts=words)(_explanation(error))) from None
 

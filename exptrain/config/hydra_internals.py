@@ -1,6 +1,7 @@
 """The only module that uses Hydra's private names. Each is looked up when it is used."""
 
 import argparse
+import contextlib
 import copy
 import pickle
 import traceback
@@ -14,9 +15,10 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf
 
-from exptrain.config.limits import DEEPEST, check_yaml
+from exptrain.config.limits import DEEPEST, budget, check_yaml
 
 _MOST_CACHED = 1000
+_VALUES_PER_LOAD = 2  # It takes as long as building this many.
 _cache: dict[Hashable, bytes] = {}
 
 
@@ -53,6 +55,15 @@ def defaults_loop(error: BaseException) -> list[str]:
         if path in paths[start + 1 :]:
             return [str(each) for each in paths[start : paths.index(path, start + 1) + 1]]
     return []
+
+
+def few_loads() -> contextlib.AbstractContextManager[None]:
+    """Refuses defaults lists that multiply, as when each file includes the next one twice."""
+    try:
+        files = _private("config_repository:CachingConfigRepository")
+    except (ImportError, AttributeError):
+        return contextlib.nullcontext()
+    return budget(files, "load_config", lambda *_, **__: _VALUES_PER_LOAD, "the defaults lists include too many files")
 
 
 def _private(name: str) -> Any:

@@ -1,8 +1,9 @@
-"""Refuses configs that would take hours to expand or overflow the stack, before OmegaConf builds them."""
+"""Refuses configs that would take hours to expand or overflow the stack, before they do."""
 
 import contextlib
 import itertools
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,13 @@ import yaml
 from exptrain.errors import ConfigError
 
 DEEPEST = 50
-MOST_REPEATED = 100_000
-"""How many values the aliases of a file, or the interpolations of a config, may stand for."""
+MOST_REPEATED = 5000
+"""How many values aliases or interpolations may add. Building that many takes seconds."""
 CIRCLE = f"The config refers to itself in a circle, or is nested over {DEEPEST} levels deep. Simplify it."
 
 _CHARACTERS_PER_VALUE = 100  # A long text counts as several values.
+_CHARACTERS_PER_STEP = 5  # Parsing this much of an interpolation takes about as long as building a value.
 _LONGEST_KEY = 255  # Hydra looks for a folder of each key's name.
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.[\w.]+:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
-
-_Key = tuple[str, ...]
 
 
 @dataclass
@@ -42,7 +41,7 @@ def check_yaml(path: Path) -> None:
             elif isinstance(event, yaml.CollectionEndEvent):
                 node = unclosed.pop()
             elif isinstance(event, yaml.ScalarEvent):
-                node = _Node(event.anchor, _values_in(event.value))
+                node = _Node(event.anchor, 1 + len(event.value) // _CHARACTERS_PER_VALUE)
             elif isinstance(event, yaml.AliasEvent):
                 node = anchors.get(event.anchor, _Node(None))
                 repeated += node.values
@@ -69,49 +68,52 @@ def check_override(key: str, value: str) -> None:
         raise ConfigError(f"{key[:40]}… is too long: a key may have {_LONGEST_KEY} bytes.")
 
 
-def check_composed(config: dict[str, Any]) -> None:
-    """Files nest inside each other, and `${key}` multiplies as an alias does."""
-    nodes: dict[_Key, Any] = {}
-    sizes: dict[_Key, int] = {}
-
-    def collect(key: _Key, node: Any) -> None:
-        nodes[key] = node
-        if isinstance(node, dict | list) and len(key) >= DEEPEST:
+def check_composed(node: Any, key: tuple[str, ...] = ()) -> None:
+    """Files nest inside each other."""
+    if isinstance(node, dict | list):
+        if len(key) >= DEEPEST:
             raise ConfigError(f"{'.'.join(key[:3])}… is nested over {DEEPEST} levels deep. Flatten it.")
-        for name, child in _children(node):
-            collect((*key, str(name)), child)
-
-    def size(key: _Key) -> int:
-        if key not in sizes:
-            sizes[key] = 1  # OmegaConf reports a circle itself.
-            inside = sum(size((*key, str(name))) for name, _ in _children(nodes[key]))
-            sizes[key] = _values_in(nodes[key]) + inside + referred_to(key)
-        return sizes[key]
-
-    def referred_to(key: _Key) -> int:
-        total = 0
-        for dots, name in _REFERENCE.findall(nodes[key]) if isinstance(nodes[key], str) else ():
-            target = (*(key[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name))
-            while target not in nodes:  # The path may lead through another interpolation.
-                target = target[:-1]
-            total += size(target) if target else 0
-        return total
-
-    collect((), config)
-    repeated = 0
-    for key in nodes:
-        if (repeated := repeated + referred_to(key)) > MOST_REPEATED:
-            raise ConfigError(
-                f"{'.'.join(key)}: the interpolations expand to over {MOST_REPEATED:,} values. Repeat less."
-            )
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            check_composed(child, (*key, str(name)))
 
 
-def _children(node: Any) -> list[tuple[Any, Any]]:
-    return list(node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ())
+class _TooMany(BaseException):
+    """No `Exception`, which OmegaConf would wrap or swallow."""
 
 
-def _values_in(node: Any) -> int:
-    return 1 + (len(node) // _CHARACTERS_PER_VALUE if isinstance(node, str) else 0)
+@contextlib.contextmanager
+def budget(owner: type, method: str, cost: Callable[..., int], what: str) -> Iterator[None]:
+    """Ends the block once the calls of `method` have cost too much. `cost` gets a call's result and its arguments."""
+    plain, spent = getattr(owner, method), 0
+
+    def counted(*arguments: Any, **named: Any) -> Any:
+        nonlocal spent
+        result = plain(*arguments, **named)
+        if (spent := spent + cost(result, *arguments, **named)) > MOST_REPEATED:
+            raise _TooMany(f"In this config, {what}. Repeat less.")
+        return result
+
+    setattr(owner, method, counted)
+    try:
+        yield
+    except _TooMany as error:
+        raise ConfigError(str(error)) from None
+    finally:
+        setattr(owner, method, plain)
+
+
+def few_interpolations() -> contextlib.AbstractContextManager[None]:
+    """Counts them as they are resolved, which covers every way of writing one. Resolving each once is free."""
+    from omegaconf import Container
+
+    seen: dict[int, object] = {}
+
+    def cost(result: object, *_: object, node: object, **__: object) -> int:
+        repeated = 1 + len(str(node)) // _CHARACTERS_PER_STEP if id(node) in seen else 0
+        seen[id(node)] = node
+        return repeated + len(str(result)) // _CHARACTERS_PER_VALUE
+
+    return budget(Container, "resolve_parse_tree", cost, f"the interpolations expand to over {MOST_REPEATED:,} values")
 
 
 def _place(path: Path, event: yaml.Event) -> str:

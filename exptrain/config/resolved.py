@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 from pydantic import BaseModel
 
-from exptrain.config.limits import CIRCLE, check_composed
+from exptrain.config.limits import CIRCLE, check_composed, few_interpolations
 from exptrain.config.secrets import Redactor, may_be_secret, without_login, without_logins
 from exptrain.config.settings import Settings, check
 from exptrain.errors import ConfigError
@@ -71,7 +71,8 @@ def resolve(raw: dict[str, Any]) -> Config:
 
     OmegaConf.register_new_resolver("oc.env", noting_env, replace=True)
     try:
-        values, stored = walk(root, raw, "")
+        with few_interpolations():
+            values, stored = walk(root, raw, "")
     finally:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
     try:

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from exptrain import cli
+from exptrain.config import limits
+from exptrain.config.amend import amend
 from exptrain.config.compose import Composer
 from exptrain.config.limits import DEEPEST
 from exptrain.data.arrays import reading
@@ -19,16 +21,19 @@ def multiplied(item):
     return "l0: &l0 [x]\n" + "".join(f"l{n + 1}: &l{n + 1} [{', '.join([item.format(n)] * 9)}]\n" for n in range(12))
 
 
+def doubled(section, reference):
+    lines = (f'a{n + 1}: "{reference.replace("N", str(n)) * 2}"\n' for n in range(40))
+    return f"# @package {section}\nn: model\na0: x\n{''.join(lines)}"
+
+
 ALIASES = multiplied("*l{}")
 MERGES = "m0: &m0 {a: 1}\n" + "".join(f"m{n + 1}: &m{n + 1} {{<<: [*m{n}, *m{n}]}}\n" for n in range(30))
 TEXTS = "t0: x\n" + "".join(f"t{n + 1}: {f'${{.t{n}}}' * 9}\n" for n in range(12))
 RECIPES = {
-    "aliases": (ALIASES, "bad.yaml, line 6: the aliases expand"),
+    "aliases": (ALIASES, "bad.yaml, line 5: the aliases expand"),
     "an alias inside itself": ("a: &a [*a]", "the aliases expand"),
     "merge keys": (MERGES, "the aliases expand"),
-    "aliases of a long text": (f"a: &a {'x' * 10**6}\nb: [{'*a, ' * 1000}]", "the aliases expand"),
-    "interpolated lists": (multiplied("'${{experiment.l{}}}'"), "the interpolations expand"),
-    "interpolated texts": (TEXTS, "the interpolations expand"),
+    "aliases of a long text": (f"a: &a {'x' * 10**4}\nb: [{'*a, ' * 1000}]", "the aliases expand"),
     "nested lists": (f"a: {'[' * 100_000}{']' * 100_000}", "line 1: it is nested over 50 levels"),
     "nested keys": ("".join(f"{' ' * n}a:\n" for n in range(2000)), "line 51: it is nested over 50 levels"),
     "nested aliases": ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(300)), "nested over"),
@@ -37,6 +42,13 @@ RECIPES = {
     "a circle of interpolations": ("a: ['${experiment.b}']\nb: ['${experiment.a}']", "circle"),
     "defaults of itself": ("defaults: [bad, _self_]", "experiment/bad includes experiment/bad."),
     "a loop of defaults": ("defaults: [other, _self_]", "experiment/bad includes experiment/other includes"),
+}
+MULTIPLYING = {
+    "lists": multiplied("'${{experiment.l{}}}'"),
+    "texts": TEXTS,
+    "a resolver": doubled("model", "${oc.select:'model.aN'}"),
+    "a computed key": doubled("model", "${${model.n}.aN}"),
+    "the folder's name": doubled("hydra.job.env_set", "${.aN}"),
 }
 OVERRIDES = {
     "a nested key": f"model.{'a.' * 2000}a=1",
@@ -74,6 +86,33 @@ def test_a_recipe_beyond_the_limits(name, capsys):
     text, said = RECIPES[name]
     write_recipe(text)
     assert said in one_line(["+experiment=bad"], capsys)
+
+
+@pytest.mark.parametrize("name", MULTIPLYING)
+def test_interpolations_that_multiply(name, capsys, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_REPEATED", 200)
+    write_recipe(MULTIPLYING[name])
+    folder = ["hydra.run.dir=${hydra.job.env_set.a40}"] * ("env_set" in MULTIPLYING[name])
+    assert "the interpolations expand" in one_line(["+experiment=bad", *folder], capsys)
+
+
+def test_only_what_is_repeated_counts_also_in_a_stored_config(monkeypatch):
+    stored = Composer().compose(own()).config.stored
+    monkeypatch.setattr(limits, "MOST_REPEATED", 20)
+    stored["model"]["seeds"] = ["${seed}"] * 30
+    assert amend(stored, []).settings.model["seeds"] == [0] * 30
+    stored["model"]["again"] = "${.seeds}"
+    with pytest.raises(ConfigError, match="the interpolations expand"):
+        amend(stored, [])
+
+
+def test_defaults_lists_that_multiply(capsys, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_REPEATED", 200)
+    write_recipe("defaults: [/g/n0]")
+    Path("conf/g").mkdir()
+    for n in range(25):
+        Path(f"conf/g/n{n}.yaml").write_text(f"defaults: [/g/n{n + 1}@a, /g/n{n + 1}@b]" if n < 24 else "x: 1")
+    assert "the defaults lists include too many files" in one_line(["+experiment=bad"], capsys)
 
 
 @pytest.mark.parametrize("name", OVERRIDES)
