@@ -25,11 +25,8 @@ _WORD = re.compile(r"\S*")
 _PLAIN_HOST = r"(?:localhost|\d+\.\d+\.\d+\.\d+):\d+[/?]"
 _WITH_PASSWORD = re.compile(rf"(?!{_PLAIN_HOST})([^/?:\[]*:.*)@")
 _USER_ALONE = re.compile(r"([^/?]+)@")
-_HOST_AND_PORT = r"[\w.-]+:\d{1,5}/"
 # `host:5432/db?user=bob@corp`, where no port or path follows the `@`.
-_AT_IN_QUERY = re.compile(rf"{_HOST_AND_PORT}[^?@]*\?[\w-]+=(?!.*@[^&]*[/:])")
-# `hub.org:8443/bob@corp.org`, or `store:9000/x@main/a.csv`, where a plain folder follows the `@`.
-_AT_IN_WEB_PATH = re.compile(rf"[\w-]+\.{_HOST_AND_PORT}|{_HOST_AND_PORT}(?!.*@[^/]*(?:[.:]|\Z))")
+_AT_IN_QUERY = re.compile(r"[\w.-]+:\d{1,5}/[^?@]*\?[\w-]+=(?!.*@[^&]*[/:])")
 _PASSWORD_KEY = r"password|passwd|pwd"
 _CREDENTIAL_KEY = rf"{_PASSWORD_KEY}|token|secret"
 _SUSPECT_KEY = rf"{_CREDENTIAL_KEY}|key|sig"  # Also `split_key` and `signal`, so these are hidden only in place.
@@ -98,7 +95,7 @@ def _readings(text: str, keys: str) -> Iterator[Span]:
     for start, end in _addresses(text) if "://" in text else [(0, len(text))]:
         yield from (found.span(found.lastindex or 0) for found in _IN_QUERY[keys].finditer(text, start, end))
         is_web = text.endswith(("http://", "https://"), 0, start)
-        if not start or _AT_IN_QUERY.match(text, start, end) or (is_web and _AT_IN_WEB_PATH.match(text, start, end)):
+        if not start or _AT_IN_QUERY.match(text, start, end):
             continue
         # A database's user name alone is no secret, but a web server's is usually a token.
         if login := _WITH_PASSWORD.match(text, start, end) or (is_web and _USER_ALONE.match(text, start, end)):

@@ -219,8 +219,9 @@ def test_printing_the_config_shows_no_password_from_a_file(flag, capsys, monkeyp
 @pytest.mark.parametrize(
     ("text", "stored"),
     [
-        ("http://store:9000/me/x@main/a.csv", None),
-        ("https://hub.test:8443/user/bob@corp.test/proxy/5000", None),
+        ("http://store:9000/me/x%40main/a.csv", None),
+        ("https://bob:2024/pw@host/x", "https://***@host/x"),
+        ("https://john.doe:2024/pw@host/x", "https://***@host/x"),
         ("postgresql://h:5432/db?user=bob@corp", None),
         ("echo pwd=/home/x", None),
         ("UID=bob; PWD=/qx", "UID=bob; PWD=***"),
