@@ -15,7 +15,9 @@ class Call:
         self.plan, self.inputs = plan, inputs
         self.module = module
         """The name of the module that is called, or in which the operation stands."""
-        self.results = [Value(kind, self) for kind in plan.results]
+        self.results: list[Value] = []
+        for kind in plan.results:
+            self.results.append(Value(kind, self))
         self.consumers: list[Call] = []
         self.missing = 0
         self.height = 0
@@ -66,5 +68,6 @@ def in_groups(calls: list[Call]) -> Iterator[list[Call]]:
                 consumer.missing -= 1
                 if not consumer.missing:
                     add(consumer)
-            call.results, call.consumers = [], []  # They point back here, and a circle would keep the tensors alive.
+            call.results.clear()
+            call.consumers.clear()  # They point back here, and a circle would keep the tensors alive.
         group.clear()

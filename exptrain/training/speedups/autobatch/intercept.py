@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
+from torch import _C, nn
 
 _PLACE = "_compiled_call_impl"
 """Where `Module.compile` puts what is called in the module's stead."""
@@ -56,30 +56,27 @@ def autograd_functions(handler: Callable[..., Any]) -> Iterator[None]:
 
 def is_in_autograd_function() -> bool:
     """Also in one that was called through a name for its `apply`, and so past the handler."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-class Surroundings(NamedTuple):
-    """What `with` blocks, torch.func and torch's own C++ change for the whole thread, and so for other samples too."""
-
-    skipped_keys: int
-    """Of torch's dispatcher. `torch.tensor`, for one, turns off autograd while it asks for each number."""
-    blocks: tuple[Any, ...]
-
-
-def surroundings() -> Surroundings:
-    blocks = (
-        torch._C._is_any_autocast_enabled(),
-        torch._C._autograd._top_saved_tensors_default_hooks(True),
-        torch._C._are_functorch_transforms_active(),
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._is_fwd_grad_enabled(),  # It is off in inference mode, and in an autograd Function.
+def blocks() -> tuple[Any, ...]:
+    """What `with` blocks and torch.func change for the whole thread, and so for other samples too."""
+    return (
+        _C._is_any_autocast_enabled(),
+        _C._autograd._top_saved_tensors_default_hooks(True),
+        _C._are_functorch_transforms_active(),
+        _C._len_torch_function_stack(),
+        _C._len_torch_dispatch_stack(),
+        _C._is_fwd_grad_enabled(),  # It is off in inference mode, and in an autograd Function.
     )
-    return tuple.__new__(Surroundings, (torch._C._dispatch_tls_local_exclude_set().raw_repr(), blocks))
+
+
+def skipped_keys() -> int:
+    """Of torch's dispatcher. `torch.tensor`, for one, turns off autograd while it asks for each number."""
+    return _C._dispatch_tls_local_exclude_set().raw_repr()
 
 
 def present_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Makes `with` blocks in which the dispatcher is as it is now."""
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    return functools.partial(torch._C._ForceDispatchKeyGuard, *keys)
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return functools.partial(_C._ForceDispatchKeyGuard, *keys)

@@ -12,6 +12,9 @@ from exptrain.data.loading.nested import map_leaves
 _PROPERTIES = ("ndim", "layout", "is_cpu", "is_cuda", "is_sparse", "is_nested")
 _METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "is_contiguous")
 _KNOWN_IN_ADVANCE = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, n) for n in _METHODS}
+_OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__neg__", "__getitem__")
+_COMMONEST = (*_OPERATORS, "sigmoid", "tanh", "relu", "chunk", "view", "reshape", "squeeze", "unsqueeze", "sum", "mean")
+_make_wrapper = Tensor._make_wrapper_subclass
 
 
 class OneAtATime(BaseException):
@@ -79,19 +82,22 @@ def _with_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 class Pending(Tensor):
     """Has a shape and a type, but no values. torch hands each operation on it to the `handler`."""
 
+    __slots__ = ("memory", "own", "value")
     handler: ClassVar[Callable[..., Any]] = _with_values
+    shortcut: ClassVar[Callable[..., Any]] = staticmethod(lambda method, args: None)
+    """Is tried first for the commonest methods. It returns None to leave the call to torch, and so to the handler."""
     with_values = staticmethod(_with_values)
     value: Value
-    own: Tensor | None = None
+    own: Tensor | None
     """A copy of the result, made when the values were needed, which from then on is the tensor that it stands for."""
-    memory: Any = None
+    memory: Any
     """What views.py knows of the tensors that share its memory."""
 
     @staticmethod
     def of(value: Value) -> "Pending":
         # Any further argument would double the time that this takes, so `kind` answers for the rest.
-        pending: Pending = Tensor._make_wrapper_subclass(Pending, value.kind.shape)
-        pending.value = value
+        pending: Pending = _make_wrapper(Pending, value.kind.shape)
+        pending.value, pending.own, pending.memory = value, None, None
         return pending
 
     @property
@@ -116,6 +122,18 @@ class Pending(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise OneAtATime(f"{func} got a module's output from code that is not Python's")
+
+
+def _with_shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        output = None if kwargs else Pending.shortcut(method, args)
+        return method(*args, **kwargs) if output is None else output
+
+    return call
+
+
+for _name in _COMMONEST:
+    setattr(Pending, _name, _with_shortcut(getattr(Tensor, _name)))
 
 
 def settled(nested: Any, settle: Callable[[Pending], Tensor] = Pending.settle) -> Any:

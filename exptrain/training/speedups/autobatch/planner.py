@@ -42,7 +42,7 @@ class Planner:
 
     def for_operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Plan | None, list[Tensor]]:
         signature, inputs = self._describe(function, args, kwargs)
-        if not signature or not any(map(_is_open, inputs)):
+        if not signature or not inputs or not (_is_open(inputs[0]) or any(map(_is_open, inputs))):
             return None, inputs
         if (plan := self._of_operations.get(signature, _UNKNOWN)) is _UNKNOWN:
             plan = self._of_operations[signature] = self._try(function, args, kwargs, inputs, None)
@@ -60,7 +60,8 @@ class Planner:
         return plan, inputs
 
     def _describe(self, target: Any, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
-        signature, inputs = [target, torch.is_grad_enabled(), *kwargs], list[Tensor]()
+        signature = [target, torch.is_grad_enabled(), *kwargs]
+        inputs: list[Tensor] = []
         try:
             describe(args, signature, inputs, self._shared)
             if kwargs:

@@ -11,8 +11,7 @@ from greenlet import getcurrent, greenlet
 
 
 class Turns:
-    def __init__(self, make_calls: Callable[[], None]) -> None:
-        self._make_calls = make_calls
+    def __init__(self) -> None:
         self._samples: list[greenlet] = []
         """A greenlet is true from its start until it ends."""
         self._waiting_for_earlier: set[greenlet] = set()
@@ -22,9 +21,9 @@ class Turns:
         self._samples.append(sample := greenlet(work))
         sample.switch()
 
-    def finish(self) -> None:
+    def finish(self, make_calls: Callable[[], None]) -> None:
         while True:
-            self._make_calls()
+            make_calls()
             self._samples = [sample for sample in self._samples if not sample.dead]
             if not self._samples:
                 return
