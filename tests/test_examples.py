@@ -91,7 +91,9 @@ def test_the_encoder_is_fine_tuned_and_predicts_from_raw_text():
     enter("encoder")
     write_treebank()
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "lovely", "film", "(", "dull", ")"]
-    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(vocabulary)})
+    Path("tiny").mkdir()
+    Path("tiny/vocab.txt").write_text("\n".join(vocabulary))
+    tokenizer = transformers.BertTokenizer.from_pretrained("tiny")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     torch.manual_seed(0)
     start = transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **sizes, initializer_range=0.2))

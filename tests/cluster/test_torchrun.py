@@ -1,3 +1,4 @@
+from exptrain.training.speedups.compiled.choice import HAS_RECENT_TORCH
 from tests import mine, plain
 from tests.cluster.jobs import home, outputs, runs_of, statuses, torchrun
 from tests.cluster.network import needs_namespaces, network
@@ -31,7 +32,9 @@ def test_phases_a_hook_and_batch_norm_across_two_hosts():
     assert all(rank["samples"] for rank in run.summary["ranks"])
 
 
-def test_the_host_with_the_rendezvous_goes_on_when_the_other_is_killed_within_an_epoch():
+def test_the_host_with_the_rendezvous_goes_on_when_the_other_is_killed_within_an_epoch(monkeypatch):
+    if not HAS_RECENT_TORCH:  # An older torchrun fails by itself when another host becomes rank 0.
+        monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     with network(2) as (doomed, keeper):  # torchrun gives rank 0 to the lower address.
         patience = "--rdzv-conf=last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=3,is_host="
         flags = "--nnodes=1:2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint={keeper.address}"

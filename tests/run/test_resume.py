@@ -214,7 +214,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage):
 def test_a_full_disk_fails_the_run_and_the_checkpoint_before_it_resumes(strategy):
     train(*own(), *strategy, RUN, "model.width=1000")
     command = Command(
-        "resume", "run", "trainer.epochs=4", before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (120_000,) * 2)
+        "resume", "run", "trainer.epochs=4", before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (84_000,) * 2)
     )
     assert command.wait() == 1
     assert "cannot write" in command.output.splitlines()[-1]

@@ -1,5 +1,6 @@
 """A sweep as people see it: in the MLflow UI, in a real browser."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 from tests.harness import Command, wait_until
 
@@ -41,7 +42,9 @@ def test_a_sweep_is_found_compared_and_opened_in_the_ui():
 def look_at(page, link, pictures):
     page.route("**/assistant/**", lambda route: route.abort())  # MLflow's chat panel would look for a language model.
     page.goto(link)
-    page.get_by_role("button", name="Close", exact=True).first.click()
+    expect(page.get_by_text("sweep over strategy, lr").first).to_be_attached()
+    with contextlib.suppress(Error):  # Only newer versions begin with a tour.
+        page.get_by_role("button", name="Close", exact=True).first.click(timeout=10_000)
     parent = page.get_by_role("row").filter(has_text="sweep over strategy, lr")
     parent.get_by_role("button").first.click()
     names = ["ddp_cpu lr=0.05", "hogwild lr=0.01"]

@@ -9,6 +9,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from exptrain.training.speedups.compiled.choice import HAS_RECENT_TORCH
 from tests import mine, plain
 from tests.harness import ROOT, Run, assert_close, wait_until
 
@@ -54,7 +55,8 @@ def test_runs_give_plain_pytorchs_weights_and_no_thread_comes_before_a_fork():
     pq.write_table(pa.table({"x": range(50), "y": [row / 7 for row in range(50)]}), "rows.parquet")
     assert start(TRAINING).wait() == 0
     assert [Run(folder).summary["workers"] for folder in ("shm", "gloo", "threads")] == [2, 2, 1]
-    assert "The step is not compiled: that needs Linux." in Run("shm").summary["notes"]
+    missing = "Linux" if HAS_RECENT_TORCH else "torch 2.14"
+    assert f"The step is not compiled: that needs {missing}" in Run("shm").summary["notes"][0]
     assert "trains in this process" in Run("threads").summary["notes"][0]
     assert "trains in this process" not in Run("table").summary["notes"][0]
     for folder, norm in {"shm": True, "gloo": False, "threads": True}.items():

@@ -5,6 +5,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from mlflow import MlflowClient
@@ -80,7 +81,8 @@ def test_ui_prints_a_link_to_the_runs_and_listens_on_loopback():
         assert link[2] == client.get_run(run_id).info.experiment_id
         with urllib.request.urlopen(f"{link[1]}/api/2.0/mlflow/runs/get?run_id={run_id}") as answer:
             assert "FINISHED" in answer.read().decode()
-        sockets = [s for process in command.living() for s in process.net_connections() if s.status == "LISTEN"]
+        ours = {process.pid for process in command.living()}
+        sockets = [one for one in psutil.net_connections() if one.pid in ours and one.status == "LISTEN"]
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
     finally:
         os.kill(command.pid, signal.SIGTERM)

@@ -32,9 +32,11 @@ def callers_of_the_driver(case):
 
 
 def test_a_cpu_run_trains_and_touches_no_gpu_whatever_its_caller_has_done():
-    on_mock("commands", "after_cuda", "after_backward", "own_state_after_backward")
+    can_start_cuda = torch.version.cuda >= "13"  # The mock has the names of that version's functions.
+    on_mock("commands", "after_backward", "own_state_after_backward", *["after_cuda"] * can_start_cuda)
     assert not callers_of_the_driver("commands")
-    assert len(callers_of_the_driver("after_cuda")) == 1  # The caller itself.
+    if can_start_cuda:
+        assert len(callers_of_the_driver("after_cuda")) == 1  # The caller itself.
 
 
 @pytest.mark.thorough

@@ -176,6 +176,12 @@ def keeps_state_late(m, x):
     return m.kept * m.b(x).sum().item() + m.kept
 
 
+def packs_what_it_saves(m, x):
+    hidden = m.a(x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.neg):
+        return m.b(hidden)
+
+
 JOINED = {
     "operations": lambda m, x: (2 - m.a(x).T / 3)[1:5, -1].softmax(0) @ m.own[:4] + len(m.b(x)),
     "several results": lambda m, x: m.a(x).max(-1).values + sum(m.b(x[0]).split(65)).sum(),
@@ -207,7 +213,7 @@ ONE_AT_A_TIME = {
     "norm.": lambda m, x: m.norm(m.a(torch.cat([x, -x]))),
     "autograd Function": lambda m, x, reverse=Reversed.apply: m.b(reverse(m.a(x))),
     "register_hook": lambda m, x: [h := m.a(x), h.register_hook(torch.tanh)][0],
-    "`with` block": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False),
+    "`with` block": packs_what_it_saves,
 }
 
 
@@ -250,6 +256,10 @@ def test_samples_run_one_at_a_time_where_they_must(reason):
     inputs = matrices()
     obstacle = compared(Kit(ONE_AT_A_TIME[reason]), inputs)["obstacle"]
     assert "one at a time" in obstacle and reason in obstacle
+
+
+def test_a_checkpoint_that_is_not_reentrant_gives_a_plain_loops_gradients():
+    compared(Kit(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False)), matrices())
 
 
 FOUND_IN_A_TRIAL = {
