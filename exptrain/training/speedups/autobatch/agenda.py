@@ -68,6 +68,5 @@ def in_groups(calls: list[Call]) -> Iterator[list[Call]]:
                 consumer.missing -= 1
                 if not consumer.missing:
                     add(consumer)
-            call.results.clear()
-            call.consumers.clear()  # They point back here, and a circle would keep the tensors alive.
+            call.results, call.consumers = [], []  # They point back here, and a circle would keep the tensors alive.
         group.clear()

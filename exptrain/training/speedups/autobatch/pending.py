@@ -12,7 +12,8 @@ from exptrain.data.loading.nested import map_leaves
 _PROPERTIES = ("ndim", "layout", "is_cpu", "is_cuda", "is_sparse", "is_nested")
 _METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "is_contiguous")
 _KNOWN_IN_ADVANCE = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, n) for n in _METHODS}
-_OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__neg__", "__getitem__")
+_OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__", "__neg__")
+"""With a `__getitem__` of its own, `torch.tensor` would take a placeholder for a list."""
 _COMMONEST = (*_OPERATORS, "sigmoid", "tanh", "relu", "chunk", "view", "reshape", "squeeze", "unsqueeze", "sum", "mean")
 _make_wrapper = Tensor._make_wrapper_subclass
 
