@@ -13,12 +13,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from exptrain.training import sync_batch_norm
-from exptrain.training.speedups.compiled import batch_norm, products
+from exptrain.training.speedups.compiled import batch_norm, products, thin_convolutions, thin_pooling
 from exptrain.training.speedups.compiled.capture import Call
 from exptrain.training.speedups.compiled.program import Obstacle
 from exptrain.training.speedups.compiled.ranges import RangeChecks
 
 _SHORT_SEQUENCE = 64  # Up to here, attention is faster as plain products than in torch's tiled kernel.
+_FOR_ONE_THREAD = products.REPLACEMENTS | thin_convolutions.REPLACEMENTS | thin_pooling.REPLACEMENTS
 
 
 class Recipe(NamedTuple):
@@ -61,7 +62,7 @@ def with_backward(call: Call, recipe: Recipe, autocast: Callable[[], Any]) -> Jo
     into = {index: torch.empty_like(call.inputs[index]) for index in recipe.trained}
     is_small = recipe.threads == 1 and recipe.precision != "bf16"
     with sdpa_kernel(SDPBackend.MATH) if is_small and _has_short_sequences(call) else contextlib.nullcontext():
-        trace = make_fx(step, products.REPLACEMENTS if is_small else {}, tracing_mode="fake")
+        trace = make_fx(step, _FOR_ONE_THREAD if is_small else {}, tracing_mode="fake")
         graph = trace(*call.inputs, *into.values())
     inputs = graph.graph.find_nodes(op="placeholder")
     written = _written(graph, inputs[:size])

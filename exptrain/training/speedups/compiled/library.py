@@ -20,7 +20,7 @@ from filelock import FileLock
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from exptrain.system.operating_system import processor_facts
-from exptrain.training.speedups.compiled import products
+from exptrain.training.speedups.compiled import products, thin_convolutions
 from exptrain.training.speedups.compiled.backward import Joint, Recipe
 from exptrain.training.speedups.compiled.capture import Call
 from exptrain.training.speedups.compiled.choice import compiler
@@ -32,9 +32,12 @@ _INDUCTOR = {
     "compile_threads": 1,
     "cpp.vec_isa_ok": True,  # Or it starts a Python for each instruction set, to try it.
     "aot_inductor.precompile_headers": False,  # They take longer to make than they save on a few programs.
-    "aot_inductor.custom_ops_to_c_shims": products.DECLARATIONS,
+    "aot_inductor.custom_ops_to_c_shims": products.DECLARATIONS | thin_convolutions.DECLARATIONS,
 }
-_SOURCES = "backward.py", "batch_norm.py", "library.py", "products.py", "products.cpp", "ranges.py"
+_SOURCES = (
+    *("backward.py", "batch_norm.py", "library.py", "ranges.py"),
+    *("products.py", "products.cpp", "thin_convolutions.py", "thin_convolutions.cpp", "thin_pooling.py", "vectors.h"),
+)
 _FLAGS = "-O3", "-march=native", "-ffp-contract=fast", "-std=c++17", "-shared", "-fPIC"
 
 
@@ -79,7 +82,7 @@ def _compile(joint: Joint, threads: int, folder: Path) -> None:
 
 def _compile_products(folder: Path) -> None:
     root = Path(torch.__file__).parent
-    inputs = f"-I{root / 'include'}", str(products.SOURCE), f"-L{root / 'lib'}", "-ltorch_cpu"
+    inputs = f"-I{root / 'include'}", products.SOURCE, thin_convolutions.SOURCE, f"-L{root / 'lib'}", "-ltorch_cpu"
     subprocess.run([compiler(), *_FLAGS, *inputs, "-o", folder / "products.so"], check=True)
 
 

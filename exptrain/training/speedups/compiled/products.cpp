@@ -6,15 +6,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "vectors.h"
+
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kMostVectors = 4;
-#elif defined(__AVX__)
-constexpr int kVectorBytes = 32, kMostVectors = 2;
-#else
-constexpr int kVectorBytes = 16, kMostVectors = 2;
-#endif
 constexpr int64_t kDepth = 128;  // So many rows of a panel of `b` stay in the first-level cache.
 
 template <typename T>
