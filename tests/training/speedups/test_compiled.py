@@ -1,21 +1,18 @@
 """Compiling a program takes seconds, so the tests share few: most train `Scaled` in batches of 16 on two workers."""
 
-import ctypes
 import random
 import time
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import TensorDataset
 
 import exptrain
-from exptrain.training.speedups.compiled import choice, library
+from exptrain.training.speedups.compiled import choice
 from tests import mine, plain
 from tests.harness import Run, assert_close, killed_and_resumed, own, train
 
@@ -298,26 +295,19 @@ def test_auto_goes_by_the_planned_steps_and_a_resumed_run_keeps_its_choice():
     assert Run(exptrain.resume(short.dir, "trainer.epochs=200000", quiet=True)["dir"]).summary["compiled"] is False
 
 
-@pytest.fixture(scope="module")
-def small_product(tmp_path_factory):
-    library._compile_products(folder := tmp_path_factory.mktemp("products"))
-    function = ctypes.CDLL(folder / "products.so").aoti_torch_cpu_small_product
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+class Thin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.spread, self.last = nn.Linear(6, 48), nn.Linear(20, 3)
+        self.first, self.second = nn.Conv2d(2, 7, 3, padding=1), nn.Conv2d(7, 5, (1, 2))
 
-    def product(*operands):
-        handles, result = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(list(operands)), ctypes.c_void_p()
-        assert not function(*(ctypes.c_void_p(unwrap(handle, None)) for handle in handles), ctypes.byref(result))
-        return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([wrap(result, None, None)])[0]
-
-    return product
+    def forward(self, x):
+        pooled = functional.max_pool2d(self.first(self.spread(x).view(-1, 2, 4, 6)).relu(), 2)
+        return self.last(self.second(pooled).view(-1, 20))
 
 
-@given(st.tuples(st.integers(1, 20), st.integers(1, 300), st.integers(1, 150)), st.booleans(), st.booleans())
-def test_small_products_are_torchs(small_product, sizes, is_transposed, is_double):
-    (rows, depth, columns), dtype = sizes, torch.float64 if is_double else torch.float32
-    left = torch.randn(2, depth, rows, dtype=dtype).mT if is_transposed else torch.randn(2, rows, depth, dtype=dtype)
-    right = torch.randn(2, depth, columns + 3, dtype=dtype)[..., 3:]
-    torch.testing.assert_close(small_product(left, right), left @ right, rtol=0, atol=1e-12 if is_double else 2e-4)
+@pytest.mark.thorough
+def test_thin_convolutions_give_the_plain_loops_weights():
+    run = train(*words("Thin", workers=1))
+    assert run.summary["compiled"] == "step", notes_of(run)
+    assert_close(run.weights(), plain.fit(plain.fresh(Thin), mine.Points(SAMPLES), batches=BATCHES))
