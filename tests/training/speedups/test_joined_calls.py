@@ -176,6 +176,11 @@ def keeps_state_late(m, x):
     return m.kept * m.b(x).sum().item() + m.kept
 
 
+class Tripling(torch.Tensor):
+    def __radd__(self, other):
+        return 3 * other
+
+
 def packs_what_it_saves(m, x):
     hidden = m.a(x)
     with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.neg):
@@ -199,6 +204,7 @@ JOINED = {
     "noise": lambda m, x: torch.randn_like(h := m.a(x)) * h + m.draws(h[0]) * h.sum().item() * random.random(),
     "an autograd function": lambda m, x: m.b(Reversed.apply(m.a(x))),
     "a checkpoint": lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True),
+    "a tensor of its numbers": lambda m, x: (h := m.a(x)[0]) * torch.tensor([h.sum()]) + h[torch.tensor([h.argmax()])],
     "numpy": lambda m, x: m.b(x) * float(m.a(x).detach().numpy().max()),
     **{f.__name__: f for f in (changes_in_place, reuses_its_input, loops, decodes, goes_without_gradients, chooses)},
     **{f.__name__: f for f in (changes_a_view_of_nothing_else, changes_without_gradients, leaves_a_head_unused)},
@@ -213,6 +219,7 @@ ONE_AT_A_TIME = {
     "norm.": lambda m, x: m.norm(m.a(torch.cat([x, -x]))),
     "autograd Function": lambda m, x, reverse=Reversed.apply: m.b(reverse(m.a(x))),
     "register_hook": lambda m, x: [h := m.a(x), h.register_hook(torch.tanh)][0],
+    "Tripling": lambda m, x: (m.a(x) + x.as_subclass(Tripling)).as_subclass(torch.Tensor),
     "`with` block": packs_what_it_saves,
 }
 

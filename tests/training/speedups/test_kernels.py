@@ -51,8 +51,8 @@ def pairs(least, most):
 
 
 @given(
-    st.integers(16, 130),
-    pairs(1, 15),
+    st.sampled_from([13, 16, 30, 48, 64, 71]),
+    pairs(1, 9),
     pairs(1, 7),
     pairs(1, 4),
     pairs(0, 4),
@@ -84,7 +84,7 @@ def test_thin_convolutions_are_torchs(kernel, samples, channels, sides, window, 
 def test_thin_pooling_is_torchs_also_among_equal_values_and_nan(window, windows, order):
     torch.manual_seed(0)
     sides = (size * count for size, count in zip(window, windows, strict=True))
-    images = torch.randint(-1, 4, (17, 3, *sides)).double().sqrt().contiguous(memory_format=order)
+    images = torch.randint(-1, 4, (15, 3, *sides)).double().sqrt().contiguous(memory_format=order)
     pool, backward = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
     pooled, indices = pool(images, window)
     calls = {pool: (images, window), backward: (torch.randn_like(pooled), images, window, [], [0], [1], False, indices)}

@@ -96,8 +96,12 @@ class Pending(Tensor):
 
     @staticmethod
     def of(value: Value) -> "Pending":
-        # Any further argument would double the time that this takes, so `kind` answers for the rest.
-        pending: Pending = _make_wrapper(Pending, value.kind.shape)
+        # A further argument doubles the time that this takes, so `kind` answers for the rest, if not to `torch.tensor`.
+        kind = value.kind
+        if kind.dtype is torch.get_default_dtype():
+            pending: Pending = _make_wrapper(Pending, kind.shape)
+        else:
+            pending = _make_wrapper(Pending, kind.shape, dtype=kind.dtype)
         pending.value, pending.own, pending.memory = value, None, None
         return pending
 

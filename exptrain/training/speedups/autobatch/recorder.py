@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from exptrain.data.loading.nested import map_leaves
 from exptrain.training.speedups.autobatch import agenda, intercept, joining
 from exptrain.training.speedups.autobatch.agenda import Call
 from exptrain.training.speedups.autobatch.pending import Kind, OneAtATime, Pending, Value, settled
@@ -104,6 +105,7 @@ class Recorder:
             if plan and (not plan.is_in_place or _may_change(inputs[0])):
                 return self._put_off(plan, inputs, self._inside)
         args, kwargs = settled((args, kwargs), functools.partial(self._settle, function=function))
+        map_leaves((args, kwargs), _refuse_subclass)
         output = Pending.with_values(function, args, kwargs)
         self._views.check(args[:1])  # Here the error can still name the user's line.
         return output
@@ -181,6 +183,13 @@ class Recorder:
 def _copy_of(tensor: Tensor, kind: Kind) -> Value:
     real = tensor.settle() if type(tensor) is Pending else tensor
     return Value(kind, None, real.clone())  # The sample may change it before the call is made.
+
+
+def _refuse_subclass(leaf: Any) -> Any:
+    """Its own operators would be passed over."""
+    if isinstance(leaf, Tensor) and type(leaf) not in (Tensor, nn.Parameter):
+        raise OneAtATime(f"a module's output meets a {type(leaf).__name__}, which is a subclass of Tensor")
+    return leaf
 
 
 def _may_change(tensor: Tensor) -> bool:

@@ -12,7 +12,9 @@ from torch.nn import functional
 SOURCE = Path(__file__).with_suffix(".cpp")
 _LANES = 16
 """Of the widest vectors, in fp32."""
-_MOST_ELEMENTS = 1 << 20
+_MOST_CHANNEL_PAIRS = 96
+"""Input times output channels. With more, oneDNN is as fast."""
+_MOST_ELEMENTS = 1 << 18
 """The kernels read the images several times, so these must stay in the cache."""
 
 
@@ -47,16 +49,22 @@ DECLARATIONS = {
 
 
 def are_thin(images: Tensor) -> bool:
-    is_fit = images.ndim == 4 and images.dtype in (torch.float32, torch.float64)
-    return is_fit and images.shape[1] <= _LANES <= len(images) and 0 < images.numel() <= _MOST_ELEMENTS
+    if images.ndim != 4 or images.dtype not in (torch.float32, torch.float64):
+        return False
+    fills_lanes = 4 * (-len(images) % _LANES) <= len(images)
+    return fills_lanes and images.shape[1] <= _LANES and 0 < images.numel() <= _MOST_ELEMENTS
 
 
 def _is_thin(images: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
     stride, padding, dilation, is_transposed, _, groups = settings
     if not are_thin(images) or is_transposed or {*stride, *dilation, groups} != {1} or len(padding) != 2:
         return False
-    filters, channels = weight.shape[:2]
-    return channels < _LANES and 0 < filters <= _LANES and images.numel() // channels * filters <= _MOST_ELEMENTS
+    filters, channels, *window = weight.shape
+    height, width = (
+        side + 2 * own - size + 1 for side, own, size in zip(images.shape[2:], padding, window, strict=True)
+    )
+    is_narrow = filters <= _LANES and channels * filters <= _MOST_CHANNEL_PAIRS
+    return is_narrow and 0 < len(images) * filters * height * width <= _MOST_ELEMENTS
 
 
 def _samples_last(images: Tensor, padding: Sequence[int] = (0, 0)) -> Tensor:
