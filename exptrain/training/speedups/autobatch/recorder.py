@@ -120,7 +120,7 @@ class Recorder:
             self._mode = mode
 
     def _put_off(self, plan: Plan, inputs: list[Any], module: str | None) -> Any:
-        values = []
+        values: list[Value] = []
         for tensor in inputs:
             is_open = type(tensor) is Pending and tensor.own is None
             values.append(tensor.value if is_open else _copy_of(tensor, plan.inputs[len(values)]))
