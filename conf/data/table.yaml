@@ -6,6 +6,7 @@ inputs: null
 time: null
 group: null
 categorical: null
+numeric: null
 max_categories: 100
 missing: null
 separator: null

@@ -10,6 +10,7 @@ horizon: 1
 step: auto
 forecasts: all
 categorical: null
+numeric: null
 max_categories: 100
 missing: null
 separator: null

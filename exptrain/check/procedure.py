@@ -15,6 +15,7 @@ from exptrain.config import targets
 from exptrain.config.resolved import Config
 from exptrain.config.settings import Settings, Strategy
 from exptrain.errors import ExptrainError, TrainingError
+from exptrain.run.columns import column_lines
 from exptrain.storage.events import Prepared
 from exptrain.system.failure import ChildFailed
 from exptrain.system.process import isolated, isolated_timeout
@@ -37,6 +38,8 @@ def check(config: Config, scratch: Path, say: Say) -> None:
     job = job.with_settings(job.settings.changed("trainer", check_data=False))
     uncached = job.settings.model_copy(update={"data": job.settings.data | {"cache": False}})
     plan = Rehearsal(config, scratch, job.with_settings(uncached)).prepare()
+    for number, line in enumerate(column_lines(plan.columns)):
+        say("" if number else "columns", line)
     for note in plan.notes:
         say("note", note)
 

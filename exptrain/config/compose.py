@@ -1,6 +1,7 @@
 """Composes a run's config from YAML files and overrides, with Hydra. No `DictConfig` leaves this package."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,14 @@ from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
 from exptrain.config.hydra_internals import config_loader, defaults_loop, few_loads
 from exptrain.config.limits import CIRCLE, few_interpolations
 from exptrain.config.overrides import Override
-from exptrain.config.packaged import check_arguments, drop_foreign_defaults, is_set_by_options
+from exptrain.config.packaged import (
+    SERIES_MODEL,
+    SERIES_READER,
+    check_arguments,
+    drop_foreign_defaults,
+    is_set_by_options,
+    option_defaults,
+)
 from exptrain.config.resolved import Config, resolve
 from exptrain.config.secrets import Redactor
 from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
@@ -78,6 +86,8 @@ class Composer:
         for group, section in self._sections_without_recipe(overrides, choices).items():
             raw[group] = section
         typed = {override.key for override in overrides}
+        if raw["data"].get("_target_") == SERIES_READER and not self._sets_model(overrides, choices, raw):
+            choices["model"], raw["model"] = SERIES_MODEL, copy.deepcopy(option_defaults("model", SERIES_MODEL))
         for group in ("optimizer", "scheduler", "model", "strategy"):
             drop_foreign_defaults(raw, group, choices[group], typed)
         trainer = raw.get("trainer", {})
@@ -92,6 +102,20 @@ class Composer:
                     raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
             raw[group] = {k: v for k, v in raw[group].items() if f"{group}.{k}" in typed & _ALSO_FOR_GIVEN_DATA}
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
+
+    def _sets_model(self, overrides: list[Override], choices: dict[str, Any], raw: dict[str, Any]) -> bool:
+        """Whether the command or a file picks a model or sets one of its keys, if only to the default."""
+        defaults = option_defaults("model", "mlp")
+        if raw.get("model") != defaults or any(o.key.partition(".")[0] == "model" for o in overrides):
+            return True
+        picked = self.loader.compute_defaults_list(PRIMARY, [o.for_hydra() for o in overrides], RunMode.RUN)
+        replaced = (
+            folder / name
+            for folder in users_folders(self._config_dir)
+            for name in ("model/mlp.yaml", f"{PRIMARY}.yaml")
+        )
+        is_in_file = any(is_set_by_options(f"model.{name}", choices, self._config_dir) for name in defaults)
+        return "model" in picked.overrides.override_choices or is_in_file or any(map(Path.is_file, replaced))
 
     def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:
         """Overriding a recipe's `model=cnn` with `model=mlp` also drops the values that the recipe set for the CNN."""

@@ -1,6 +1,7 @@
 """What the packaged YAML files say about a config, known without importing torch."""
 
 import functools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from exptrain.config.resolved import flatten
 from exptrain.config.settings import Settings
 from exptrain.errors import ConfigError, suggest
 
+SERIES_READER, SERIES_MODEL = "exptrain.data.timeseries.read", "forecaster"
+"""That reader's data gets this model, if nothing is said of the model."""
 _BEFORE_THE_KEY = {"split": {"per_site": False}}
 """What exptrain did before it had these keys, where that is not their default."""
 
@@ -40,10 +43,16 @@ def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def overrides_as_before(stored: dict[str, Any]) -> list[str]:
-    """They make a config that is composed now treat those later keys as this stored one does."""
+def overrides_as_before(stored: dict[str, Any], words: Collection[str]) -> list[str]:
+    """They make a config that is composed now treat those later keys as this stored one does.
+
+    `words` are the stored command's overrides and the axes of its search.
+    """
     known = dict(flatten(stored))
-    return [f"{key}={value}" for key, value in flatten(_BEFORE_THE_KEY) if key not in known]
+    had_mlp = known.get("data._target_") == SERIES_READER and known["choices.model"] == "mlp"
+    is_picked = any(re.match(r"\W*model\b", word) for word in words)
+    later = [f"{key}={value}" for key, value in flatten(_BEFORE_THE_KEY) if key not in known]
+    return later + ["model=mlp"] * (had_mlp and not is_picked)
 
 
 def implied_by(choices: dict[str, str]) -> dict[str, Any]:

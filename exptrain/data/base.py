@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+_MOST_COPIED = 1 << 24
+
 
 def reads_several(dataset: Any) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
@@ -35,6 +37,10 @@ class Batched(Dataset[Any]):
         """The rows in an epoch's order. Data on disk overrides this to read nearby rows together."""
         return rows[torch.randperm(len(rows), generator=generator)]
 
+    def held_targets(self) -> Tensor | None:
+        """Every row's target, if they are in memory."""
+        return None
+
 
 class Seeded(Dataset[Any]):
     """A data set with random samples. If `makes_batches`, it can make a whole batch with the same random draws."""
@@ -46,6 +52,9 @@ class Seeded(Dataset[Any]):
     def batch(self, rows: Tensor, seeds: list[int]) -> tuple[Tensor, ...]:
         """The samples that `__getitem__` gives after `torch.manual_seed` with each one's seed."""
         raise NotImplementedError
+
+    def held_targets(self) -> Tensor | None:
+        return None
 
 
 class Tensors(Batched):
@@ -62,6 +71,9 @@ class Tensors(Batched):
     def batch(self, rows: Tensor) -> tuple[Tensor, ...]:
         return tuple([tensor.index_select(0, rows) for tensor in self.tensors])
 
+    def held_targets(self) -> Tensor | None:
+        return self.tensors[1] if len(self.tensors) == 2 else None
+
 
 @dataclass(frozen=True)
 class Part:
@@ -76,6 +88,11 @@ class Part:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def held_targets(self) -> Tensor | None:
+        """None where only reading every sample would tell them, or where a copy would be large."""
+        held = self.dataset.held_targets() if isinstance(self.dataset, Batched | Seeded) else None
+        return None if held is None or held.numel() > max(len(held), _MOST_COPIED) else held[self.rows]
 
     def shuffled(self, generator: torch.Generator) -> Tensor:
         if isinstance(self.dataset, Batched):
@@ -113,6 +130,15 @@ class Fitted:
     preprocessing: dict[str, Any]
 
 
+RULES = {"rules": 2}
+"""A reader of files saves this with its preprocessing. The number grows when the same file would be read otherwise."""
+
+
+def is_legacy(preprocessing: dict[str, Any]) -> bool:
+    """Whether a run was trained by the first rules, and so must go on reading by them, mistakes included."""
+    return bool(preprocessing) and "rules" not in preprocessing
+
+
 @dataclass(frozen=True)
 class Data:
     train: Part
@@ -138,6 +164,8 @@ class Data:
     """Whether the reader has the key `data.cache`. A run that waits for its data then suggests it."""
     own_groups: dict[str, Tensor] = field(default_factory=dict)
     """For `val` or `test`, if that is another data set than the training part's: which of `groups` each row is in."""
+    columns: list[dict[str, Any]] = field(default_factory=list)
+    """How each column of a table was read: its name, role and kind, a raw and a read value, and how many it lacks."""
 
     def group_of_row(self, part: str) -> Tensor | None:
         """For the rows of that part's data set, if it is known."""

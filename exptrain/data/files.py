@@ -1,5 +1,6 @@
-"""A folder with one `.pt` or `.npz` file for each sample."""
+"""A folder with one `.pt` or `.npz` file for each sample, or such files that hold a whole data set."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,9 +13,11 @@ from pydantic import Field
 
 from exptrain.data.arrays import predictions, reading
 from exptrain.data.arrays.files import find, listed
+from exptrain.data.arrays.inspection import inspected
 from exptrain.data.arrays.reading import Name
 from exptrain.data.arrays.sample_files import Samples
 from exptrain.data.arrays.targets import interpret
+from exptrain.data.arrays.whole_set import WholeSet, is_whole_set, read_whole_set
 from exptrain.data.base import Data, Fitted, Groups, Part
 from exptrain.data.labels import as_codes
 from exptrain.data.parts import PARTS, parts_by_name
@@ -24,6 +27,7 @@ from exptrain.errors import ConfigError
 from exptrain.system.memory import memory_limit
 
 REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
+RESUMES_AS_FITTED = True
 
 _SUFFIXES = (".pt", ".pth", ".npz", ".npy")
 
@@ -43,9 +47,14 @@ def read(
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
     model_needs_sizes: bool = False,
+    built_in_model: bool = False,
     ignored_label: int = -100,
 ) -> Data:
     found, notes = listed(find(path, _SUFFIXES, source), list)
+    if fitted.preprocessing.get("whole_set") if fitted else list is None and is_whole_set(found):
+        data = read_whole_set(found, split, (inputs, targets), task, fitted, dtype, model_needs_sizes, ignored_label)
+        data = dataclasses.replace(data, baselines=_baselines(baseline, data.train, data.test))
+        return inspected(data, fitted, dtype, built_in_model=built_in_model)
     spare = min(psutil.virtual_memory().available, memory_limit()) // 2
     budget = spare if memory_mb is None else int(memory_mb * 1e6)
     samples = Samples(found, inputs, targets, dtype, budget, same_shape=collate or model_needs_sizes)
@@ -59,14 +68,11 @@ def read(
     if encoded.codes is not None:
         samples.replace_targets(encoded.codes)
     parts, groups = _parts(samples, split, encoded.codes, notes)
-    baselines = {}
-    if baseline:  # Importing scipy is slow.
-        from exptrain.data.arrays.interpolation import interpolation_baselines
-
-        baselines = interpolation_baselines(samples, parts[0].rows, parts[2].rows)
+    baselines = _baselines(baseline, parts[0], parts[2])
     is_float = samples.inputs.dtype.kind == "f"
     record = predictions.input_record(samples.inputs.shape, is_float, is_fixed=model_needs_sizes) | {"list": list}
-    return Data(*parts, encoded.task, encoded.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
+    data = Data(*parts, encoded.task, encoded.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
+    return inspected(data, fitted, dtype, built_in_model=built_in_model)
 
 
 def read_queries(
@@ -78,6 +84,8 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
+    if fitted.preprocessing.get("whole_set"):
+        return _queries_from_rows(WholeSet(find(source, _SUFFIXES, key="INPUT")), inputs, output, fitted, collate)
     # The run's own list names the samples that it trained on, not these.
     found, notes = listed(find(source, _SUFFIXES, key="INPUT"), None if list == fitted.preprocessing["list"] else list)
     shape = fitted.preprocessing["input_shape"]
@@ -94,6 +102,23 @@ def read_queries(
                 yield np.stack(batch)
 
     return predictions.queries(batches(), output, fitted, collate=collate, names=found.names, notes=notes)
+
+
+def _queries_from_rows(whole: WholeSet, inputs: str | None, output: Path, fitted: Fitted, collate: bool) -> Queries:
+    rows = whole.rows(name := whole.find("inputs", inputs), torch.float64)
+    with reading.named(f"{whole.path}, {name}"):
+        reading.check_fits(rows.shape[1:], fitted.preprocessing["input_shape"])
+    batches = (rows[start : start + predictions.BATCH_SIZE] for start in range(0, len(rows), predictions.BATCH_SIZE))
+    note = f"The inputs are the rows of {name}; data.inputs names another array."
+    return predictions.queries(batches, output, fitted, collate=collate, notes=[note])
+
+
+def _baselines(baseline: str | None, train: Part, test: Part) -> dict[str, dict[str, float]]:
+    if not baseline:
+        return {}
+    from exptrain.data.arrays.interpolation import interpolation_baselines  # Importing scipy is slow.
+
+    return interpolation_baselines(test.dataset, train.rows if train.dataset is test.dataset else test.rows, test.rows)
 
 
 def _input_of(content: Any, name: str | None, shape: list[int] | None) -> np.ndarray:

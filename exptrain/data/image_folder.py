@@ -8,15 +8,16 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from exptrain.data.base import Data, Fitted, Part
-from exptrain.data.images.files import find_images, is_folder, is_visible, load, peek
-from exptrain.data.images.fitting import check_transforms, fitted_moments
+from exptrain.data.arrays.inspection import findings, glimpse
+from exptrain.data.base import Batched, Data, Fitted, Part
+from exptrain.data.images.files import BRIGHTEST, find_images, is_folder, is_visible, load, peek
+from exptrain.data.images.fitting import check_transforms, fitted_moments, fitted_white
 from exptrain.data.images.pixels import saved_moments
 from exptrain.data.images.predictions import image_queries
 from exptrain.data.images.store import ImageStore
 from exptrain.data.images.transformed import Transformed
 from exptrain.data.images.transforms import Pipelines, Steps, built, transformed
-from exptrain.data.parts import find_parts
+from exptrain.data.parts import PARTS, find_parts
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError, suggest
@@ -24,6 +25,7 @@ from exptrain.system.memory import memory_limit
 from exptrain.system.wording import listed
 
 REQUEST_FORMAT = "exptrain.export.formats.Images"
+RESUMES_AS_FITTED = True
 GUESSES_TASK = True  # A run with its own step may ignore the labels.
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda value: (value, value) if isinstance(value, int) else value)]
@@ -60,13 +62,16 @@ def read(
     files = {part: [file for some in by_class.values() for file in some] for part, by_class in found.items()}
     cut = split.cut_by_class(len(files["train"]), labels["train"], own=files)
     if fitted:
-        channels, size = _saved_format(fitted, color, size)
+        channels, size, white = _saved_format(fitted, color, size)
     else:
-        channels, size = _format([files["train"][row] for row in cut.train.tolist()], color, size, bool(steps), notes)
+        training = [files["train"][row] for row in cut.train.tolist()]
+        channels, size = _format(training, color, size, bool(steps), notes)
+        is_plain = channels == 1 and not steps and pipelines.training is None
+        white = fitted_white(training, can_keep_counts=is_plain, notes=notes)
 
     sets, room = {}, memory_limit() // 4 if cache_mb is None else int(cache_mb * 2**20)
     for part in files:
-        sets[part] = Transformed(store := ImageStore(files[part], channels, size, room), labels[part], steps)
+        sets[part] = Transformed(store := ImageStore(files[part], channels, size, room, white), labels[part], steps)
         room -= store.held_bytes
     if on_demand := sum(images.store.on_demand for images in sets.values()):
         notes.append(f"{on_demand:,} images do not fit data.cache_mb, and are decoded each time they are needed.")
@@ -74,9 +79,12 @@ def read(
     moments = saved_moments(fitted) if fitted else fitted_moments(sets["train"], cut.train, notes)
 
     plain = {part: images.finished(moments, steps) for part, images in sets.items()}
-    _, val, test = cut.of(plain["train"], val=plain.get("val"), test=plain.get("test"))
+    _, val, test = parts = cut.of(plain["train"], val=plain.get("val"), test=plain.get("test"))
     trained = plain["train"] if pipelines.training is None else sets["train"].finished(moments, pipelines.training)
     fit = {"channels": channels, "size": size, "mean": moments[0].tolist(), "deviation": moments[1].tolist()}
+    fit |= {} if white == BRIGHTEST else {"white": white}
+    if not fitted and all(isinstance(part.dataset, Batched) for part in parts):
+        notes += findings({name: glimpse(part) for name, part in zip(PARTS, parts, strict=True) if len(part)})
     return Data(Part(trained, cut.train), val, test, task, classes, preprocessing=fit, notes=notes)
 
 
@@ -90,8 +98,8 @@ def read_queries(
     *,
     collate: bool = True,
 ) -> Queries:
-    steps, (channels, size) = built(transforms, "data.transforms"), _saved_format(fitted, color, size)
-    return image_queries(source, output, fitted, lambda f: transformed(load(f, channels, size), steps, f), collate)
+    steps, saved = built(transforms, "data.transforms"), _saved_format(fitted, color, size)
+    return image_queries(source, output, fitted, lambda file: transformed(load(file, *saved), steps, file), collate)
 
 
 def _list_classes(root: Path, notes: list[str]) -> dict[str, list[Path]]:
@@ -141,8 +149,10 @@ def _format(
     return 1 if is_gray else 3, size
 
 
-def _saved_format(fitted: Fitted, color: str, size: tuple[int, int] | None) -> tuple[int, tuple[int, int] | None]:
+def _saved_format(
+    fitted: Fitted, color: str, size: tuple[int, int] | None
+) -> tuple[int, tuple[int, int] | None, int | None]:
     channels, saved = fitted.preprocessing["channels"], fitted.preprocessing["size"]
     if color not in ("auto", "gray" if channels == 1 else "rgb") or (size and list(size) != saved):
         raise ConfigError("data.size and data.color are saved with the model, and cannot change after training.")
-    return channels, (saved[0], saved[1]) if saved else None
+    return channels, (saved[0], saved[1]) if saved else None, fitted.preprocessing.get("white", BRIGHTEST)

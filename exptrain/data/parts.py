@@ -1,5 +1,6 @@
 """Finding the training, validation and test parts of data that comes cut into files or folders."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -12,13 +13,20 @@ PART_OF_NAME = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-"""Tables use these names alone: saved runs have trained on their `eval.csv`, and must resume on the same rows."""
 
 
 def parts_by_name(present: Iterable[str]) -> dict[str, str]:
     """`PART_OF_NAME` with `eval`, which means validation, or test if another of the `present` names does."""
     has_val = any(PART_OF_NAME.get(name) == "val" for name in present)
     return PART_OF_NAME | dict.fromkeys(("eval", "evaluation"), "test" if has_val else "val")
+
+
+def parts_in_names(names: Iterable[str]) -> list[str | None]:
+    """The one part, if any, that a word in each name stands for, as in `test.h5` or `ply_train0.h5`."""
+    words = [re.findall(r"[^\W\d_]+", name.lower()) for name in names]
+    part_of = parts_by_name(word for some in words for word in some)
+    found = [{part_of[word] for word in some if word in part_of} for some in words]
+    return [parts.pop() if len(parts) == 1 else None for parts in found]
 
 
 def find_parts(

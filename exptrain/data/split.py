@@ -37,6 +37,7 @@ class Splitter:
 
     def __init__(self, settings: Split, *, needs_training_part: bool = True) -> None:
         self.settings, self._least_train = settings, int(needs_training_part)
+        self.needs_training_part = needs_training_part
         self.kind: str = settings.kind
         """The kind that was used, once `auto` is settled."""
         self.notes: list[str] = []

@@ -10,16 +10,19 @@ from pydantic import Field
 from torch import Tensor
 
 from exptrain.config.settings import Count
-from exptrain.data.base import Data, Fitted, Groups
+from exptrain.data.base import RULES, Data, Fitted, Groups, is_legacy
 from exptrain.data.prediction_table import check_output
 from exptrain.data.queries import Queries
 from exptrain.data.split import Cut, Splitter
 from exptrain.data.tabular import predictions
 from exptrain.data.tabular.cells import Table
+from exptrain.data.tabular.checks import check_parts
 from exptrain.data.tabular.files import find_tables
-from exptrain.data.tabular.inputs import InputFitter, Inputs, Parsed, decimal_mark, is_identifier, parse_saved
+from exptrain.data.tabular.inputs import InputFitter, Inputs
+from exptrain.data.tabular.kinds import Parsed, as_labels, decimal_mark, is_identifier, parse_saved
 from exptrain.data.tabular.options import FileOptions, MostCategories, Names, takes_file_options
-from exptrain.data.tabular.part_files import part_named
+from exptrain.data.tabular.part_files import parts_named
+from exptrain.data.tabular.report import described, described_times, whole_report
 from exptrain.data.tabular.roles import Roles
 from exptrain.data.tabular.series import Series
 from exptrain.data.tabular.targets import TargetEncoder, choose_task
@@ -28,6 +31,7 @@ from exptrain.errors import ConfigError
 from exptrain.system.wording import counted, listed
 
 REQUEST_FORMAT = "exptrain.export.formats.TimeSeries"
+RESUMES_AS_FITTED = True
 Steps = Annotated[Count, Field(le=1_000_000)]
 _MOST_FORECASTS = 200_000_000
 _PART_NAMES = ("training", "validation", "test")
@@ -49,32 +53,36 @@ def read(
     max_categories: MostCategories = 100,
     source: str | None = None,
     *,
+    numeric: Names = None,
     task: str = "auto",
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
     **file_options: Any,
 ) -> Data:
     """`forecasts` is for `read_queries`."""
-    roles = Roles.of(inputs, targets, time, group, categorical)
+    roles = Roles.of(inputs, targets, time, group, categorical, numeric)
     saved = fitted.preprocessing if fitted else {}
-    table = Table(find_tables(path, source=source), roles.named(), FileOptions(**file_options), saved.get("decimal"))
+    paths = find_tables(path, source=source, legacy=is_legacy(saved))
+    table = Table(paths, roles.named(), FileOptions(**file_options), saved)
     roles = roles.as_spelled_in(table)
     series = Series(table, roles.time, roles.group, by_row=step == "row", saved=saved.get("time"))
     notes = table.notes + series.notes
-    if len(table.paths) > 1 and (named := [file.name for file in table.paths if part_named(file)]):
+    named = [file.name for file, part in zip(paths, parts_named(paths, legacy=False), strict=True) if part]
+    if len(paths) > 1 and named:
         notes.append(f"Not held out, whatever the name says, since `split` cuts the series: {listed(named)}.")
     parts = parts_of_rows(series, split, window + horizon)
     if fitted:
         to_predict = parse_saved(table, saved["targets"])
     else:
-        to_predict, others = _columns(table, roles)
+        to_predict, others = _columns(table, roles, task)
         task = choose_task(task, to_predict, whole_numbers_are_classes=False)
+        to_predict = to_predict if task == "regression" else list(map(as_labels, to_predict))
 
     has_targets = np.all([parsed.is_present for parsed in to_predict], axis=0)[series.rows]
     last, incomplete = find_windows(series, parts, has_targets, window, horizon)
     cut = [np.flatnonzero(parts[last + 1] == part) for part in range(3)]
     notes += _notes_on_windows(series, last, incomplete, window, horizon)
-    for part in [2] if fitted else range(3):
+    for part in range(3) if split.needs_training_part else [2]:
         if not len(cut[part]) and (not len(last) or part == 0 or (parts == part).any()):
             size = f" of {count:,} rows" if (count := (parts == part).sum()) else ""
             raise ConfigError(
@@ -83,14 +91,18 @@ def read(
             )
 
     if fitted:
-        encoder, columns = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"])
+        encoder, columns, report = TargetEncoder(task, saved["targets"]), parse_saved(table, saved["inputs"]), []
     else:
-        training = series.rows[parts == 0]
-        encoder = TargetEncoder.fit(task, to_predict, training)
-        fitter = InputFitter(training, max_categories, "the last known value")
+        of_part = {name: series.rows[parts == part] for part, name in enumerate(Cut._fields)}
+        encoder = TargetEncoder.fit(task, to_predict, of_part["train"])
+        fitter = InputFitter(of_part["train"], max_categories, "the last known value")
         _fit_inputs(fitter, roles, to_predict, others)
         columns, notes = fitter.parsed, [*notes, *fitter.notes(), encoder.note()]
-        saved = {
+        notes += check_parts(columns, to_predict, encoder, of_part, in_time=True)
+        report = [described(parsed, "target") for parsed in to_predict]
+        report += described_times(table, roles.time, series.times, series.rows[0], series.without_time)
+        report = whole_report(table, roles.group, report + fitter.report)
+        saved = RULES | {
             "inputs": fitter.entries,
             "targets": encoder.entries,
             "decimal": decimal_mark([*to_predict, *others]),
@@ -104,7 +116,8 @@ def read(
     truth = encoder.encode(to_predict, series.rows)
     windows = Windows(encoded, encoder.as_tensor(truth, dtype), torch.from_numpy(last), window, horizon)
     has_groups = roles.group or len(series.names) > 1
-    baseline = repeat_last_value(encoder, truth, series, last[cut[2]], horizon) if len(cut[2]) else None
+    scored = last[cut[2] if len(cut[2]) else cut[1]]
+    baseline = repeat_last_value(encoder, truth, series, scored, horizon) if len(scored) else None
     return Data(
         *Cut(*map(torch.from_numpy, cut)).of(windows),
         task=task,
@@ -115,6 +128,7 @@ def read(
         target_scale=encoder.scale,
         baselines={"repeat_last_value": baseline} if baseline else {},
         notes=notes + encoded.notes,
+        columns=report,
     )
 
 
@@ -139,7 +153,7 @@ def read_queries(
     _check_steps(saved, window, horizon)
     time, group = time or [], group or []
     wanted = [*time, *group, *(entry["name"] for entry in saved["inputs"])]
-    table = Table(find_tables(source, "INPUT"), wanted, FileOptions(**file_options), saved.get("decimal"))
+    table = Table(find_tables(source, "INPUT", legacy=is_legacy(saved)), wanted, FileOptions(**file_options), saved)
     series = Series(table, time, group, by_row=step == "row", saved=saved["time"])
     encoder, notes = TargetEncoder(fitted.task, saved["targets"]), table.notes + series.notes
     last = _origins(series, window, forecasts, notes)
@@ -177,13 +191,13 @@ def read_queries(
     return Queries(batches, write, notes + encoded.notes)
 
 
-def _columns(table: Table, roles: Roles) -> tuple[list[Parsed], list[Parsed]]:
+def _columns(table: Table, roles: Roles, task: str) -> tuple[list[Parsed], list[Parsed]]:
     """The targets, and the inputs or else the other columns. By default, every measured number is a target."""
     for name in set(roles.targets) & {*roles.time, *roles.group}:
         raise ConfigError(f"data.targets: {name} is also in data.time or data.group.")
-    others = list(roles.parse(table, roles.inputs or roles.others(table), "data.inputs"))
+    others = list(roles.parse_inputs(table))
     if roles.targets:
-        return list(roles.parse(table, roles.targets, "data.targets")), others
+        return roles.parse_targets(table, task), others
     to_predict = [p for p in others if p.kind == "number" and p.is_present.any() and not is_identifier(p)]
     if not to_predict:
         raise ConfigError(f"Set data.targets to what is to be forecast. The columns are {listed(table.names)}.")
@@ -196,7 +210,7 @@ def _fit_inputs(fitter: InputFitter, roles: Roles, to_predict: list[Parsed], oth
         fitter.add(parsed)
     for parsed in [] if roles.inputs else others:
         if parsed.kind == "date":
-            fitter.tell("Left out, as dates that are not in data.time", parsed.column.name)
+            fitter.leave_out(parsed, "dates that are not in data.time")
         else:
             fitter.offer(parsed)
 

@@ -107,7 +107,8 @@ class Arrays(RequestFormat):
 
     def request_of(self, sample: Any) -> Any:
         value = sample[0] if isinstance(sample, tuple | list) else sample
-        return np.asarray(value)[None] if isinstance(value, torch.Tensor | np.ndarray) else None
+        is_raw = isinstance(value, torch.Tensor | np.ndarray) and "pixels" not in self.saved
+        return np.asarray(value)[None] if is_raw else None
 
     def write(self, request: Any, source: Path) -> None:
         np.save(source, np.asarray(request), allow_pickle=False)

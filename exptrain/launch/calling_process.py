@@ -40,7 +40,7 @@ def train_here(
         process.in_place_of_fork.set(lambda: borrowed(roots))
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)
-        job = build_job(config.settings, given)
+        job = build_job(config.settings, given, began_with=folder.preprocessing())
         roots.update(job.code_roots(), hooks=job.hooks)
         Supervisor(config, given, folder, stop, job=job).run(process.Direct(listener))
 

@@ -59,7 +59,7 @@ class Supervisor:
         torch.set_grad_enabled(True)  # A calling program may have turned it off.
 
         isolated_timeout.set(min(max(config.settings.trainer.timeout, _LEAST_TRIAL_SECONDS), 1e6))
-        job = job or build_job(config.settings, given)
+        job = job or build_job(config.settings, given, began_with=self._hosts.from_leader(folder.preprocessing))
         self._saved, self._notes = self._hosts.from_leader(self._last_checkpoint)
         if self._saved:
             with targets.blamed_on("Loading the checkpoint into the model, which must be the one that it was,"):
@@ -203,6 +203,7 @@ class Supervisor:
                 "data": data.preprocessing,
             },
             baselines=data.baselines,
+            columns=data.columns,
             notes=[*job.notes, *self._notes, *ranks.notes],
             precision=job.settings.trainer.precision,
             device="cuda" if job.device.gpus else "cpu",

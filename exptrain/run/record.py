@@ -12,7 +12,7 @@ from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import FORMAT, RunFolder, Summary
 
 _SUMMARY_KEYS = (
-    *("samples", "task", "split", "parameters", "steps_per_epoch", "baselines"),
+    *("samples", "task", "split", "parameters", "steps_per_epoch"),
     *("hosts", "workers", "threads", "loaders", "layouts", "probe_s", "transport", "device", "precision", "compiled"),
 )
 
@@ -33,6 +33,8 @@ class Recorder:
         folder.tidy()
         folder.write_config(config.stored)
         folder.write("preprocessing.json", {"format": FORMAT} | plan.preprocessing)
+        if plan.columns:
+            folder.write("columns.json", {"format": FORMAT, "columns": plan.columns})
         if plan.fingerprint:
             folder.write("fingerprint.json", {"format": FORMAT, "marks": plan.fingerprint})
         if not (folder.path / "environment.json").exists():
@@ -40,6 +42,7 @@ class Recorder:
         known = self.summary["mlflow"]
         mlflow = known if uri in (None, known["tracking_uri"]) else {"tracking_uri": uri, "run_id": None}
         chosen = {name: getattr(plan, name) for name in _SUMMARY_KEYS}
+        chosen["baselines"] = plan.baselines or self.summary.get("baselines", {})
         for name in ("clients", "worst_client"):  # Like `test`, they are of the run's earlier end.
             self.summary.pop(name, None)
         self.update(status="running", error=None, test={}, mlflow=mlflow, notes=plan.notes, **chosen)

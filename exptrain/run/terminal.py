@@ -13,6 +13,8 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from exptrain.config.settings import Scheduler, Settings, Spec, Trainer
+from exptrain.run.baselines import not_beaten, scored_part
+from exptrain.run.columns import column_lines
 from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
 from exptrain.system.wording import counted
@@ -63,6 +65,8 @@ class Terminal:
         settings, choices, row = self._settings, self._settings.choices, self.screen.row
         sizes = ", ".join(f"{count:,} {name}" for name, count in plan.samples.items())
         row("data", f"{choices['data']}: {sizes} ({plan.split} split)")
+        for number, line in enumerate(column_lines(plan.columns)):
+            row("" if number else "columns", line)
         model = settings.model["_target_"] if choices["model"] == "custom" else choices["model"]
         row("model", f"{model}: {plan.parameters:,} parameters, {plan.precision}, {plan.task}")
         self._training(plan)
@@ -136,7 +140,9 @@ class Terminal:
         if (loss := summary["test"].get("loss", 0)) is None or not math.isfinite(loss):
             self.note("The test loss is not a number. Check the test data for missing or infinite values.")
         for name, metrics in summary["baselines"].items():
-            row("baseline", f"{name}: {_values(metrics, 'test/')}")
+            row("baseline", f"{name}: {_values(metrics, scored_part(summary) + '/')}")
+        for verdict in not_beaten(summary):
+            self.note(verdict)
         spent = {name: sum(rank[f"{name}_s"] for rank in summary["ranks"]) for name in ("compute", "load", "wait")}
         whole = sum(spent.values()) or 1.0
         shares = ", ".join(f"{name} {seconds / whole:.0%}" for name, seconds in spent.items())

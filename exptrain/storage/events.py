@@ -36,6 +36,7 @@ class Prepared:
     """What `strategy=auto` measured, the chosen one first."""
     probe_s: float = 0.0
     cache_would_help: bool = False
+    columns: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

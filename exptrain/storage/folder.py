@@ -27,7 +27,7 @@ Summary = dict[str, Any]
 
 _RUN_FILES = (
     *("summary.json", "config.yaml", "metrics.jsonl", "best.pt", "last.pt", "checkpoints", "curves.png"),
-    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json", "sweep.json"),
+    *("environment.json", "preprocessing.json", "tracking.json", "fingerprint.json", "sweep.json", "columns.json"),
 )
 
 
@@ -172,6 +172,10 @@ class RunFolder(Folder):
                 offset += len(line)
                 with contextlib.suppress(ValueError):
                     yield json.loads(line), offset
+
+    def preprocessing(self) -> dict[str, Any] | None:
+        """None until the run has begun."""
+        return self.read("preprocessing.json") if (self.path / "preprocessing.json").exists() else None
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""

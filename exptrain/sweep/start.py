@@ -76,7 +76,8 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
         summary = folder.summary()
         planned = [_amended(folder, plan, run_overrides) for plan in folder.plans()]
         config_dir, space = summary["config_dir"], summary["search"]
-        command = _command(summary, [*overrides_as_before(space["config"]), *overrides] if space else overrides)
+        as_before = overrides_as_before(space["config"], summary["command"] + space["axes"]) if space else []
+        command = _command(summary, [*as_before, *overrides])
         with contextlib.chdir(folder.home()):
             # A grid's configs are all in its plans, so only the launcher is composed again.
             composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)

@@ -15,6 +15,7 @@ from exptrain.tasks.calling import prediction_of
 
 Tally = dict[str, Any]
 """Sums over some samples. Tallies add up key by key, so metrics are exact however the samples are shared out."""
+Baselines = dict[str, dict[str, float]]
 FITTING = "usual metrics"
 """The key in a tally of what usual_metrics.py adds up."""
 Observer = Callable[[Tensor, Tensor], None]
@@ -97,6 +98,14 @@ class Task:
     def metrics(self, tally: Tally) -> dict[str, float]:
         task = self.for_dicts if self.for_dicts and FITTING in tally else self
         return {"loss": ratio(tally["loss"], tally["weight"]), **task.summarize(tally)}
+
+    def baselines(self, tally: Tally) -> Baselines:
+        """What a model that ignores its inputs would score on the samples of `tally`."""
+        return self.for_dicts.baselines(tally) if self.for_dicts and FITTING in tally else self.of_constant(tally)
+
+    def of_constant(self, tally: Tally) -> Baselines:
+        """The constant comes from the training targets if they are held, and else from those in `tally`."""
+        return {}
 
     def total(self, loss: float, weight: float) -> float:
         """A loss as a sum. A mean over no weight is NaN, and adds nothing."""

@@ -1,12 +1,25 @@
 """Yes or no, for one label or for several."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from exptrain.tasks.base import Tally, Task, checked, matched, ratio
+from exptrain.tasks.base import Baselines, Tally, Task, checked, matched, ratio
+
+
+@dataclass(frozen=True)
+class Ones:
+    """How often each label is 1. Targets that differ in length count as one label."""
+
+    of_label: np.ndarray
+
+    def __add__(self, other: "Ones") -> "Ones":
+        ours, theirs = self.of_label, other.of_label
+        return Ones(ours + theirs if len(ours) == len(theirs) else ours.sum(keepdims=True) + theirs.sum())
 
 
 class Binary(Task):
@@ -30,7 +43,18 @@ class Binary(Task):
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         said, true = prediction > (0.5 if self.probabilities else 0.0), target > 0.5
-        return {"hits": int((said & true).sum()), "wrong": int((said != true).sum()), "labels": target.numel()}
+        of_label = true if true.ndim == 2 and self.batched else true.reshape(-1, 1)
+        counts = {"hits": int((said & true).sum()), "wrong": int((said != true).sum()), "labels": target.numel()}
+        return counts | {"ones": Ones(of_label.sum(0).cpu().numpy())}
+
+    def of_constant(self, tally: Tally) -> Baselines:
+        ones, training = tally["ones"].of_label, self.data.train.held_targets()
+        each = tally["labels"] // len(ones)
+        says_yes = 2 * ones > each
+        if training is not None and training[:1].numel() == len(ones):
+            says_yes = (training > 0.5).reshape(-1, len(ones)).double().mean(0).numpy() > 0.5
+        wrong = int(np.where(says_yes, each - ones, ones).sum())
+        return {"majority_class": self.summarize(tally | {"hits": int(ones[says_yes].sum()), "wrong": wrong})}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         """Over all labels of all samples: F1 is scikit-learn's micro average."""

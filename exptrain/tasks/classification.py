@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Tally, Task, as_number, checked, mismatch, ratio
+from exptrain.tasks.base import Baselines, Tally, Task, as_number, checked, mismatch, ratio
 
 IGNORED_LABEL = -100
 _FASTER_AS_LIST = 256
@@ -29,6 +29,15 @@ class ProbabilityLoss(nn.CrossEntropyLoss):
         if target.is_floating_point():
             return -(target * logarithms).sum(1).mean()
         return functional.nll_loss(logarithms, target)
+
+
+class ClassCounts(dict[int, int]):
+    """`Counter` would take a Python step for each class in the total, for each batch of a language model."""
+
+    def __add__(self, other: "ClassCounts") -> "ClassCounts":
+        total = ClassCounts(self)
+        total.update({label: self.get(label, 0) + count for label, count in other.items()})
+        return total
 
 
 def loss_option(criterion: Any, name: str, default: Any) -> Any:
@@ -85,11 +94,23 @@ class Classification(Task):
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         labels = target.argmax(1) if target.is_floating_point() else target
+        return self.tally_labels(prediction.argmax(1), labels)
+
+    def tally_labels(self, said: Tensor, labels: Tensor) -> Tally:
         counted = labels != self._ignored
-        return {
-            "correct": int((prediction.argmax(1).eq(labels) & counted).sum()),
-            "labels": int(counted.sum()),
-        }
+        classes, counts = (values.tolist() for values in labels[counted].unique(return_counts=True))
+        of_class = ClassCounts(zip(classes, counts, strict=True))
+        return {"correct": int((said.eq(labels) & counted).sum()), "labels": sum(counts), "of_class": of_class}
+
+    def of_constant(self, tally: Tally) -> Baselines:
+        if not (counts := tally["of_class"]):
+            return {}
+        commonest, training = max(counts, key=counts.get), self.data.train.held_targets()
+        if training is not None and training.numel() == len(training) and (training != self._ignored).any():
+            classes, in_training = training[training != self._ignored].unique(return_counts=True)
+            # The training labels may not be those of the tally, if a collate function changes them.
+            commonest = classes[in_training.argmax()].item() if counts.keys() & classes.tolist() else commonest
+        return {"majority_class": {"accuracy": counts.get(commonest, 0) / tally["labels"]}}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         return {"accuracy": ratio(tally["correct"], tally["labels"])}

@@ -12,7 +12,7 @@ from torch.nn import functional
 from exptrain.config.settings import Settings
 from exptrain.data.samples import target_of
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Loss, Observer, Tally, Task, as_number, as_tensor
+from exptrain.tasks.base import FITTING, Baselines, Loss, Observer, Tally, Task, as_number, as_tensor
 from exptrain.tasks.calling import call, prediction_of, usual_key
 from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.usual_metrics import Fitting, UsualMetrics, are_classes
@@ -60,6 +60,9 @@ class DictBatches(Task):
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         return self._usual.summarize(tally)
+
+    def baselines(self, tally: Tally) -> Baselines:
+        return self._usual.baselines(tally)
 
     def predict(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         return self._aligned(self._run(model, batch))

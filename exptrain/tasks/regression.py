@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from exptrain.tasks.base import Tally, Task, matched
+from exptrain.tasks.base import Baselines, Tally, Task, matched
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,17 @@ class Regression(Task):
         mean = truth.mean(0)
         moments = Moments(len(truth), mean, np.square(truth - mean).sum(0))
         return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "moments": moments}
+
+    def of_constant(self, tally: Tally) -> Baselines:
+        """The tally does not tell the absolute errors of another prediction, so there is no `mae`."""
+        moments, training = tally["moments"], self.data.train.held_targets()
+        mean, columns = moments.mean, len(moments.mean)
+        if training is not None and columns == (training.shape[-1] if training.ndim > 1 else 1) and len(training):
+            mean = training.reshape(-1, columns).numpy().mean(0, np.float64)
+        metrics = Regression.summarize(
+            self, tally | {"squared": moments.squares + moments.count * (moments.mean - mean) ** 2}
+        )
+        return {"mean": {name: value for name, value in metrics.items() if name != "mae"}}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         """As scikit-learn gives them: the plain average over the target's columns, in the data's own units."""

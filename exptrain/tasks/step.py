@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from exptrain.config.targets import parameters_of
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Loss, Observer, Position, Tally, Task, as_number, ratio
+from exptrain.tasks.base import FITTING, Baselines, Loss, Observer, Position, Tally, Task, as_number, ratio
 from exptrain.tasks.usual_metrics import MODES, UsualMetrics
 
 _FOR_OWN_METRICS = ("prediction", "target")
@@ -49,6 +49,9 @@ class UserStep(Task):
     def summarize(self, tally: Tally) -> dict[str, float]:
         own = {name: ratio(total, tally["weight"]) for name, total in tally.items() if name not in ("weight", FITTING)}
         return own | {name: value for name, value in self._usual.summarize(tally).items() if name not in own}
+
+    def baselines(self, tally: Tally) -> Baselines:
+        return self._usual.baselines(tally)
 
     @property
     def uses_position(self) -> bool:

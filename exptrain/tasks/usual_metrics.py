@@ -8,7 +8,7 @@ from torch import Tensor
 
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Tally, Task, add_tallies
+from exptrain.tasks.base import FITTING, Baselines, Tally, Task, add_tallies
 from exptrain.tasks.binary import Binary
 from exptrain.tasks.classification import IGNORED_LABEL, Classification
 from exptrain.tasks.regression import Regression
@@ -65,14 +65,19 @@ class UsualMetrics:
             return self._tasks[kind].summarize(best)
         return {}
 
+    def baselines(self, tally: Tally) -> Baselines:
+        for (kind, _), best in (tally.get(FITTING, Fitting(None)).tallies or {}).items():
+            return self._tasks[kind].of_constant(best)
+        return {}
+
     def _as_classes(self, prediction: Tensor, target: Tensor) -> Iterator[tuple[int | str, Tally]]:
         task = self._tasks["classification"]
+        assert isinstance(task, Classification)
         if target.is_floating_point() and self._kind != "classification":
             return
         if not prediction.is_floating_point():
             if prediction.shape == target.shape:
-                counted = target != IGNORED_LABEL
-                yield "labels", {"correct": int((prediction.eq(target) & counted).sum()), "labels": int(counted.sum())}
+                yield "labels", task.tally_labels(prediction, target)
             return
         if prediction.ndim > 2 and prediction.shape[:-1] == target.shape:
             scores, labels = prediction.flatten(0, -2), target.flatten()

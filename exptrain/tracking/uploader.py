@@ -20,7 +20,7 @@ from exptrain.tracking.hook_files import HookFiles
 from exptrain.tracking.store import open_experiment
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-_ARTIFACTS = ("config.yaml", "preprocessing.json", "curves.png", "best.pt", "last.pt")
+_ARTIFACTS = ("config.yaml", "preprocessing.json", "columns.json", "curves.png", "best.pt", "last.pt")
 _ROWS_AT_A_TIME, _LONGEST_KEY, _LONGEST_VALUE = 1000, 250, 6000
 _TOO_LARGE = re.compile(r"error code 413|too large", re.IGNORECASE)
 

@@ -15,7 +15,7 @@ def with_eval_samples(data: Data, most: int | None) -> Data:
     named = (("validation", data.val), ("test", data.test))
     counts = [f"{most:,} of the {len(part):,} {name} samples" for name, part in named if len(part) > most]
     notes, baselines = [f"trainer.eval_samples: the metrics are those of {' and '.join(counts)}."], data.baselines
-    if baselines and len(data.test) > most:
+    if baselines and len(data.test or data.val) > most:
         notes.append(f"No baseline is shown ({', '.join(baselines)}), since it would be that of the whole test part.")
         baselines = {}
     val, test = _thinned(data.val, most), _thinned(data.test, most)

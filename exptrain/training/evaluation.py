@@ -36,7 +36,9 @@ def evaluate(
         return None
     # Added in the batches' order, so that the rounding does not depend on the number of ranks.
     in_order = itertools.chain.from_iterable(itertools.zip_longest(*filter(None, tallies[:ranks])))
-    metrics = job.task.metrics(functools.reduce(add_tallies, filter(None, in_order)))
+    metrics = job.task.metrics(total := functools.reduce(add_tallies, filter(None, in_order)))
+    if worker.leads and not (worker.baselines or job.whole_data.baselines) and (part == "test" or not job.data.test):
+        worker.baselines.update(job.task.baselines(total))
     if observations:
         of_ranks = world.gather(observations)[:ranks]
         metrics |= world.broadcast(job.own_metrics.values(of_ranks) if worker.leads else {})

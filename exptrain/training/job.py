@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -211,15 +212,20 @@ class Job:
         return Optimization(tensors or self.trainable(), self.frozen(), *factories)
 
 
-def build_job(settings: Settings, given: dict[str, Any], fitted: Fitted | None = None) -> Job:
-    """`given` holds the model or the data where they are not to be built. With `fitted`, nothing is fitted again."""
+def build_job(
+    settings: Settings, given: dict[str, Any], fitted: Fitted | None = None, began_with: dict[str, Any] | None = None
+) -> Job:
+    """`given` holds the model or the data where they are not to be built.
+
+    With `fitted`, the job is one to evaluate. `began_with` is the saved preprocessing of a run that resumes.
+    """
     targets.take_from_python(given)
     if settings.loader.autobatch:
         allow_deep_samples()
     dtype = dtype_of(settings)
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
-    whole_data = _read_data(settings, splitter, given, fitted)
+    whole_data = _read_data(settings, splitter, given, fitted or _as_it_began(settings, began_with))
     data = with_eval_samples(whole_data, settings.trainer.eval_samples)
     collate, own = settings.loader.collate, settings.loader.collate_fn
     collate_fn = targets.callable_of(own, "loader.collate_fn") if own else None
@@ -290,6 +296,14 @@ def _unshare(model: nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
+def _as_it_began(settings: Settings, saved: dict[str, Any] | None) -> Fitted | None:
+    """Other readers may take `fitted` to mean that no training part is needed, so they fit again."""
+    if not saved or "_target_" not in settings.data:
+        return None
+    reader = inspect.getmodule(targets.locate(settings.data["_target_"], "data._target_"))
+    return Fitted(saved["task"], saved["classes"], saved["data"]) if hasattr(reader, "RESUMES_AS_FITTED") else None
+
+
 def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fitted: Fitted | None) -> Data:
     # Data that is made up at random then stays the same through a sweep over `seed`.
     seeds.seed_everything(settings.split.seed)
@@ -300,6 +314,7 @@ def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fi
         "collate": settings.loader.collate,
         "dtype": dtype_of(settings),
         "model_needs_sizes": FROM_DATA in settings.model.values(),
+        "built_in_model": str(settings.model.get("_target_")).startswith("exptrain.models."),
         "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
     }
     if "data" in given:

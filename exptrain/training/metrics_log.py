@@ -100,7 +100,9 @@ class MetricsLog:
         summary = self._progress.as_summary()
         best = {"best/epoch": summary["best"]["epoch"]} | {f"best/val_{n}": v for n, v in summary["val"].items()}
         self.metrics(best | {f"test/{name}": value for name, value in test.items()})
-        self._worker.report(Standing({"test": test}))
+        self._worker.report(
+            Standing({"test": test} | ({"baselines": found} if (found := self._worker.baselines) else {}))
+        )
 
     def _means(self, meters: list[Meter]) -> dict[str, float]:
         sums = summed([{"loss": (meter.loss, meter.weight)} | meter.further for meter in meters])

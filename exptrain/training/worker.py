@@ -8,6 +8,7 @@ from torch import Tensor
 
 from exptrain.storage.events import Note
 from exptrain.system.flags import StopFlag
+from exptrain.tasks.base import Baselines
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
@@ -34,6 +35,8 @@ class Worker:
 
     give_cores_to_rank_0: Callable[[], None] = lambda: None
     told: set[str] = field(default_factory=set)
+    baselines: Baselines = field(default_factory=dict)
+    """Found while the last held-out part is evaluated, if the reader has none of its own."""
 
     @classmethod
     def of(

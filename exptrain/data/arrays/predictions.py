@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from exptrain.data import prediction_table
+from exptrain.data.arrays.pixels import scaled
 from exptrain.data.base import Fitted
 from exptrain.data.queries import Queries
 from exptrain.errors import ConfigError
@@ -43,6 +44,8 @@ def queries(
     def inputs() -> Iterator[tuple[Tensor, int | None]]:
         for batch in batches:
             tensor = torch.from_numpy(np.array(batch if shape is None else batch.reshape(len(batch), *shape)))
+            if scaling := fitted.preprocessing.get("pixels"):
+                tensor = scaled(tensor, scaling, torch.float64)
             if fitted.preprocessing.get("float_inputs") and not tensor.is_floating_point():
                 tensor = tensor.double()
             yield from [(tensor, len(tensor))] if collate else ((sample, None) for sample in tensor)

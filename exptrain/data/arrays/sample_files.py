@@ -96,6 +96,9 @@ class Samples(Batched):
             tensors.append(torch.from_numpy(values))
         return tuple(tensors)
 
+    def held_targets(self) -> Tensor | None:
+        return torch.from_numpy(self.targets.held) if isinstance(self.targets.held, np.ndarray) else None
+
     def replace_targets(self, codes: np.ndarray) -> None:
         self.targets.held, self.targets.shape = codes, ()
 

@@ -1,8 +1,8 @@
 """HDF5 files, which may be larger than memory."""
 
 import contextlib
+import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,18 +14,22 @@ from pydantic import BeforeValidator, Field
 from exptrain.config.settings import Positive
 from exptrain.data.arrays import predictions, reading
 from exptrain.data.arrays.files import find
+from exptrain.data.arrays.inspection import inspected
+from exptrain.data.arrays.names import AUTO
 from exptrain.data.arrays.reading import Name
 from exptrain.data.arrays.targets import EncodedTargets, interpret
-from exptrain.data.base import Data, Fitted, Groups
-from exptrain.data.hdf5.names import AUTO, DatasetNames
+from exptrain.data.base import Data, Fitted, Groups, is_legacy
+from exptrain.data.hdf5.names import DatasetNames
 from exptrain.data.hdf5.rows import Blocks, Hdf5Rows, StoredRows
-from exptrain.data.parts import parts_by_name
+from exptrain.data.hdf5.virtual import refuse_missing_sources
+from exptrain.data.parts import parts_in_names
 from exptrain.data.queries import Queries
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
 from exptrain.system.wording import listed
 
 REQUEST_FORMAT = "exptrain.export.formats.ArraysInPlaceOfFiles"
+RESUMES_AS_FITTED = True
 Shape = Annotated[
     list[Annotated[int, Field(ge=-1)]], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
 ]
@@ -55,6 +59,7 @@ def read(
     fitted: Fitted | None = None,
     dtype: torch.dtype = torch.float32,
     model_needs_sizes: bool = False,
+    built_in_model: bool = False,
     ignored_label: int = -100,
 ) -> Data:
     folder, file_names = find(path, _SUFFIXES, source)
@@ -75,6 +80,8 @@ def read(
     first = pairs["train"][0]
     shape = _sample_shape(first, shape)
     _check_parts_agree(pairs)
+    for stored in itertools.chain(*pairs.values()) if not (fitted and is_legacy(fitted.preprocessing)) else ():
+        refuse_missing_sources(stored)
     if fitted:
         with reading.named(paths[0]):
             reading.check_fits(shape, fitted.preprocessing["input_shape"])
@@ -96,7 +103,7 @@ def read(
     cut = split.cut_by_class(len(first), labels, own=pairs, groups=groups)
     told = "; ".join(f"{part}: {own.name} and {other.name}" for part, (own, other) in pairs.items())
     notes.append(f"Inputs of shape {shape} and targets are the data sets {told}.")
-    return Data(
+    data = Data(
         *cut.of(datasets["train"], val=datasets.get("val"), test=datasets.get("test")),
         task=encoded.task,
         classes=encoded.classes,
@@ -104,6 +111,7 @@ def read(
         preprocessing=predictions.input_record(shape, first.dtype.kind == "f", is_fixed=model_needs_sizes),
         notes=notes + _notes_on_blocks(datasets["train"].blocks),
     )
+    return inspected(data, fitted, dtype, built_in_model=built_in_model)
 
 
 def read_queries(
@@ -121,6 +129,8 @@ def read_queries(
     contents = DatasetNames(paths[0])
     is_alone = inputs is None and len(contents.names) == 1
     stored = StoredRows(paths, contents.names[0] if is_alone else contents.find("inputs", inputs), torch.float64)
+    if not is_legacy(fitted.preprocessing):
+        refuse_missing_sources(stored)
     sample_shape = _sample_shape(stored, shape)
     with reading.named(f"{paths[0]}, {stored.name}"):
         reading.check_fits(sample_shape, fitted.preprocessing["input_shape"])
@@ -144,12 +154,9 @@ def read_queries(
 
 def _files_by_part(folder: Path, names: list[str]) -> dict[str, list[str]]:
     """By the names of the files, such as `test.h5` or `ply_train0.h5`, or of the subfolders that they lie in."""
-    words = [re.findall(r"[^\W\d_]+", name.partition("/")[0].lower()) for name in names]
-    part_of = parts_by_name(word for some in words for word in some)
     files: dict[str, list[str]] = {}
-    for name, some in zip(names, words, strict=True):
-        parts = {part_of[word] for word in some if word in part_of}
-        files.setdefault(parts.pop() if len(parts) == 1 else "", []).append(name)
+    for name, part in zip(names, parts_in_names(name.partition("/")[0] for name in names), strict=True):
+        files.setdefault(part or "", []).append(name)
     if "train" not in files or not files.keys() & {"val", "test"}:
         return {"train": names}
     if "" in files:

@@ -210,5 +210,8 @@ class Hdf5Rows(Batched):
         inputs, targets = (torch.from_numpy(column[rows.numpy()]) for column in self._columns)  # type: ignore[index]
         return inputs.view(len(rows), *self._shape), targets
 
+    def held_targets(self) -> Tensor | None:
+        return torch.from_numpy(self._columns[1]) if isinstance(self._columns[1], np.ndarray) else None
+
     def shuffled(self, rows: Tensor, generator: torch.Generator) -> Tensor:
         return self.blocks.shuffled(rows, generator) if self.blocks else super().shuffled(rows, generator)

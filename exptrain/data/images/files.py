@@ -16,6 +16,7 @@ SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 _GRAY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+BRIGHTEST = 65535
 
 
 def is_visible(name: str) -> bool:
@@ -51,16 +52,29 @@ def peek(file: Path) -> tuple[bool, tuple[int, int]]:
         return image.mode in _GRAY_MODES, image.size if is_turned else (image.height, image.width)
 
 
-def load(file: Path, channels: int, size: tuple[int, int] | None = None) -> Image.Image:
-    """Upright, with 8 bits a channel, on white where it is transparent, and scaled and cropped to fill `size`."""
+def has_16_bits(file: Path) -> bool:
+    with _opened(file) as image:
+        return image.mode.startswith("I")
+
+
+def load(file: Path, channels: int, size: tuple[int, int] | None = None, white: int | None = BRIGHTEST) -> Image.Image:
+    """Upright, on white where it is transparent, and scaled and cropped to fill `size`.
+
+    A channel has 8 bits, and `white` is the 16-bit count that becomes 255. With None, a gray image keeps its counts.
+    """
     with _opened(file) as opened:
         if size:
             # JPEG decodes much faster at a fraction of its size.
             opened.draft(None, (2 * max(size), 2 * max(size)))
-        image = _eight_bits(ImageOps.exif_transpose(opened))
+        image = ImageOps.exif_transpose(opened)
+        counts = _counts(image) if image.mode.startswith(("I", "F")) else None
+        if counts is not None and white:  # Pillow's own conversion would clip them.
+            image = Image.fromarray((counts / (white / 255)).round().clip(max=255).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
+        if not white:
+            image = Image.fromarray(np.asarray(image, np.int32) * (BRIGHTEST // 255) if counts is None else counts)
     return image if not size or size == image.size[::-1] else ImageOps.fit(image, size[::-1])
 
 
@@ -69,14 +83,11 @@ def as_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(np.array(image)).transpose(2, 0, 1)))
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deeper values to white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
+def _counts(image: Image.Image) -> np.ndarray:
     values = np.asarray(image)
-    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+    if image.mode == "F" or values.min() < 0 or values.max() > BRIGHTEST:
         raise ValueError("its values are not whole numbers of 8 or 16 bits")
-    return Image.fromarray((values / 257).round().astype(np.uint8))
+    return values.astype(np.int32)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,15 @@
 """Checks the transforms on the images, and measures the channels that they give."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from exptrain.data.images.files import BRIGHTEST, as_tensor, has_16_bits, load
 from exptrain.data.images.pixels import channel_moments
 from exptrain.data.images.transformed import Transformed
-from exptrain.data.images.transforms import Pipelines
+from exptrain.data.images.transforms import PIXEL_TYPES, Pipelines
 from exptrain.data.loading.generators import generators_of
 from exptrain.errors import ConfigError
 
@@ -42,9 +44,21 @@ def check_transforms(sets: list[Transformed], pipelines: Pipelines) -> None:
                 )
 
 
+def fitted_white(files: list[Path], *, can_keep_counts: bool, notes: list[str]) -> int | None:
+    """For `load`. Cameras seldom fill their 16 bits, so taking the upper 8 would leave little or nothing."""
+    if not all(map(has_16_bits, files)):
+        return BRIGHTEST
+    if can_keep_counts:
+        notes.append("The images have 16 bits, and keep their counts until they are standardised.")
+        return None
+    white = max(255, *(int(as_tensor(load(file, 1, white=None)).max()) for file in files))
+    notes.append(f"Transforms and colours need 8 bits, so the images' counts from 0 to {white:,} become 0 to 255.")
+    return white
+
+
 def fitted_moments(images: Transformed, rows: Tensor, notes: list[str]) -> tuple[Tensor, Tensor]:
     first = images.pixels(int(rows[0]))
-    if first.dtype != torch.uint8:
+    if first.dtype not in PIXEL_TYPES:
         notes.append("data.transforms ends in floating point, so its values are not standardised.")
         return images.moments
     batches = rows.split(max(2**22 // first.numel(), 1))

@@ -76,3 +76,6 @@ class Transformed(Seeded):
     def batch(self, rows: Tensor, seeds: list[int]) -> tuple[Tensor, ...]:
         images = augmented(self.store.stacked().index_select(0, rows), self.steps, seeds).contiguous()
         return standardised(images, *self.moments), self.labels.index_select(0, rows)
+
+    def held_targets(self) -> Tensor:
+        return self.labels

@@ -16,6 +16,8 @@ from exptrain.errors import ConfigError
 Steps = list[Any] | Callable[..., Any] | str | None
 """As the config gives them: one step or a list, each built from a `_target_`, or the name of a class."""
 Transform = Callable[[Any], Any]
+PIXEL_TYPES = (torch.uint8, torch.int32)
+"""Images of 16 bits are held in the second."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,6 @@ def transformed(image: Image.Image, steps: Sequence[Transform], file: Path | str
 
 def standardised(image: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
     """Transforms that end in floating point, as ToTensor and Normalize do, have chosen their own scale."""
-    if image.dtype != torch.uint8:
+    if image.dtype not in PIXEL_TYPES:
         return image
     return image.float().sub_(mean.view(-1, 1, 1)).div_(deviation.view(-1, 1, 1))

@@ -6,30 +6,43 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from exptrain.data.base import is_legacy
 from exptrain.data.tabular.files import read_sheet
-from exptrain.data.tabular.options import FileOptions, name_key, tidy
-from exptrain.data.tabular.sheet import NO_TEXT, Sheet
+from exptrain.data.tabular.options import NO_NUMBER, NO_TEXT, FileOptions, name_key, tidy
+from exptrain.data.tabular.parquet import partition_values
+from exptrain.data.tabular.sheet import NoRows, Sheet
 from exptrain.errors import ConfigError, suggest
 from exptrain.system.wording import listed
 
 _WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0")
-_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
+_FULL_STOP = re.compile(r"(?<=[^.])\.$")
+_LEGACY_FULL_STOP = re.compile(r"(?<=[^\W\d]{2})\.$")
 _MOST_FILE_NOTES = 8
 
 
 class Column:
     """Each different spelling is held, and parsed, once: `spellings[codes]` are the cells."""
 
-    def __init__(self, table: "Table", name: str, cells: pa.ChunkedArray) -> None:
+    def __init__(self, table: "Table", name: str, cells: pa.ChunkedArray, is_stored: np.ndarray) -> None:
+        """`is_stored` marks the cells that the file stores as numbers."""
         self.table, self.name = table, name
         encoded = cells.combine_chunks().dictionary_encode()
         self.codes: np.ndarray = encoded.indices.to_numpy()
         self.spellings: pa.Array = pc.utf8_trim_whitespace(encoded.dictionary)
+        self.is_stored = np.full(len(self.spellings), is_stored.any())
+        """For each spelling. The number 1.234 and the text 1.234 are two."""
+        if is_stored.any() and not is_stored.all():
+            both, self.codes = np.unique(2 * self.codes.astype(np.int64) + is_stored, return_inverse=True)
+            self.spellings, self.is_stored = self.spellings.take(both // 2), both % 2 == 1
+
+    def cell(self, row: int) -> str:
+        return self.spellings[int(self.codes[row])].as_py()  # type: ignore[no-any-return]
 
     def plain(self) -> pa.Array:
         """The spellings with ordinary digits and spaces."""
@@ -46,7 +59,7 @@ class Column:
             raise self.error(int(is_bad.argmax()), problem)
 
     def error(self, row: int, problem: str) -> ConfigError:
-        cell = self.spellings[int(self.codes[row])].as_py()
+        cell = self.cell(row)
         shown = repr(cell if len(cell) <= 60 else cell[:60] + "…") if cell else "the empty cell"
         return ConfigError(f"{self.table.place(row)}, column {self.name}: {shown} {problem}")
 
@@ -57,7 +70,8 @@ class Texts:
     def __init__(self, column: Column, absent: Sequence[str] = NO_TEXT) -> None:
         spellings = column.spellings.to_pylist()
         is_missing = column.spelled_as_missing(absent)
-        keys = [None if gone else value_key(text) for text, gone in zip(spellings, is_missing, strict=True)]
+        self.key_of = functools.partial(_value_key, _LEGACY_FULL_STOP if column.table.legacy else _FULL_STOP)
+        keys = [None if gone else self.key_of(text) for text, gone in zip(spellings, is_missing, strict=True)]
         self.keys = sorted({key for key in keys if key is not None})
         places = {key: place for place, key in enumerate(self.keys)}
         self.codes: np.ndarray = np.array([-1 if key is None else places[key] for key in keys])[column.codes]
@@ -72,8 +86,8 @@ class Texts:
         return np.array([*(places.get(key, unknown) for key in self.keys), missing])[self.codes]
 
 
-def value_key(text: str) -> str:
-    text = _FULL_STOP.sub("", tidy(text))
+def _value_key(full_stop: re.Pattern[str], text: str) -> str:
+    text = full_stop.sub("", tidy(text))
     if whole := _WHOLE_WITH_POINT.fullmatch(text):
         return whole[1]
     # In short codes, such as the genotypes Aa and AA, the case is the meaning.
@@ -86,24 +100,49 @@ def flags(array: pa.Array) -> np.ndarray:
 
 class Table:
     def __init__(
-        self, paths: Sequence[Path], wanted: Collection[str], options: FileOptions, usual_mark: str | None = None
+        self, paths: Sequence[Path], wanted: Collection[str], options: FileOptions, saved: dict[str, Any] | None = None
     ) -> None:
-        """`wanted` holds column names, which help to find the header. `usual_mark` is the decimal mark in training."""
-        self.paths, self.options, self.usual_mark = paths, options, usual_mark
-        self.sheets = [read_sheet(path, wanted, options) for path in paths]
+        """`wanted` holds column names, which help to find the header. `saved` is a trained run's preprocessing."""
+        saved = saved or {}
+        self.options, self.usual_mark, self.legacy = options, saved.get("decimal"), is_legacy(saved)
+        self._sheets: dict[Path, Sheet] = {}
+        self._left_out: list[str] = []
+        for path in paths:
+            try:
+                self._sheets[path] = read_sheet(path, wanted, options, legacy=self.legacy)
+            except NoRows:
+                if path == paths[-1] and not self._sheets:
+                    raise
+                self._left_out.append(f"Left out {path}, which has no rows.")
+        for path, sheet in self._sheets.items() if not self.legacy else ():
+            _add_partition(sheet, partition_values(path), wanted if len(paths) == 1 else None)
+        self._join()
+        if self.legacy and any(s.stored for s in self.sheets) and self.fingerprint() == saved["parts"]["files"]:
+            for sheet in self.sheets:  # The run was trained on these numbers as text. New files are read as they are.
+                sheet.stored = {}
+
+    def leave_out(self, path: Path, note: str) -> None:
+        del self._sheets[path]
+        self._left_out.append(note)
+        self._join()
+
+    def _join(self) -> None:
+        self.paths, self.sheets = list(self._sheets), list(self._sheets.values())
         self._places = [_name_columns(sheet) for sheet in self.sheets]
-        self.file_of_row = np.repeat(np.arange(len(paths), dtype=np.int32), [len(s.rows) for s in self.sheets])
+        self.file_of_row = np.repeat(np.arange(len(self.paths), dtype=np.int32), [len(s.rows) for s in self.sheets])
         self.row_numbers = np.concatenate([sheet.rows for sheet in self.sheets])
-        notes = [note for sheet in self.sheets for note in sheet.notes]
+        notes = [*self._left_out, *(note for sheet in self.sheets for note in sheet.notes)]
         more = len(notes) - _MOST_FILE_NOTES
         self.notes = notes[:_MOST_FILE_NOTES] + [f"{more:,} more such notes on the files are not shown."] * (more > 0)
-        if len(paths) > 1:
-            self.notes.append(f"The rows come from {len(paths):,} files: {listed([p.name for p in paths], 20)}.")
+        if len(self.paths) > 1:
+            names = [path.name for path in self.paths]
+            names = names if len(set(names)) == len(names) else self.file_names()
+            self.notes.append(f"The rows come from {len(names):,} files: {listed(names, 20)}.")
 
     def __len__(self) -> int:
         return len(self.row_numbers)
 
-    @functools.cached_property
+    @property
     def names(self) -> list[str]:
         """Of all files, as the first that has each spells it."""
         later: dict[str, str] = {}
@@ -118,9 +157,16 @@ class Table:
     def has(self, name: str) -> bool:
         return all(name_key(name) in places for places in self._places)
 
+    def has_values(self, path: Path, name: str) -> bool:
+        """Whether that file has the column, with a value in it."""
+        file, absent = self.paths.index(path), pa.array(NO_NUMBER, pa.large_string())
+        columns = (self.sheets[file].columns[place] for place in self._places[file].get(name_key(name), []))
+        return any(not pc.all(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(c)), absent)).as_py() for c in columns)
+
     def column(self, name: str, key: str = "data.inputs") -> Column:
-        parts = [sheet.columns[self._find(file, name, key)] for file, sheet in enumerate(self.sheets)]
-        return Column(self, name, pa.chunked_array([chunk for part in parts for chunk in part.chunks]))
+        found = [(sheet, self._find(file, name, key)) for file, sheet in enumerate(self.sheets)]
+        cells = pa.chunked_array([chunk for sheet, place in found for chunk in sheet.columns[place].chunks])
+        return Column(self, name, cells, np.concatenate([sheet.is_stored(place) for sheet, place in found]))
 
     def place(self, row: int) -> str:
         return f"{self.sheets[self.file_of_row[row]].file}, row {self.row_numbers[row]}"
@@ -148,18 +194,31 @@ class Table:
             raise ConfigError(f"{sheet.file}: the columns {numbers} are both called {name}. Rename one.")
         if not places:
             hints = " ".join([suggest(name, sheet.names), *sheet.notes])
+            if name.isdecimal() and self.options.header is None and sheet.separator:
+                hints += " If the file has no header, set data.header=0, and its columns are called 1, 2, 3…."
             raise ConfigError(f"{key}: {sheet.file} has no column {name}. {hints}")
         return places[0]
+
+
+def _add_partition(sheet: Sheet, values: dict[str, str], wanted: Collection[str] | None) -> None:
+    """With `wanted`, only the columns that it names: a lone file may lie in such a folder by chance."""
+    for name, value in values.items():
+        is_wanted = wanted is None or name_key(name) in map(name_key, wanted)
+        if is_wanted and name_key(name) not in map(name_key, sheet.names):
+            sheet.names.append(name)
+            sheet.columns.append(pa.chunked_array([pa.repeat(pa.scalar(value, pa.large_string()), len(sheet.rows))]))
 
 
 def _name_columns(sheet: Sheet) -> dict[str, list[int]]:
     """Drops the columns that have neither name nor content, and returns the places of each name."""
     kept = [
-        (name or f"unnamed {number}", cells)
-        for number, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True), 1)
+        place
+        for place, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True))
         if name or pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py()
     ]
-    sheet.names, sheet.columns = [name for name, _ in kept], [cells for _, cells in kept]
+    sheet.names = [sheet.names[place] or f"unnamed {place + 1}" for place in kept]
+    sheet.columns = [sheet.columns[place] for place in kept]
+    sheet.stored = {new: sheet.stored[old] for new, old in enumerate(kept) if old in sheet.stored}
     places: dict[str, list[int]] = {}
     for place, name in enumerate(sheet.names):
         places.setdefault(name_key(name), []).append(place)

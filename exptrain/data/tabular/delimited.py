@@ -1,17 +1,16 @@
 """CSV and similar text files: finding the separator, and reading the rows."""
 
 import csv
-import gzip
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from exptrain.data.tabular.header import NumberedRow, are_numbers, find_header
 from exptrain.data.tabular.options import FileOptions
-from exptrain.data.tabular.sheet import SAMPLE_ROWS, NumberedRow, Sheet, are_numbers, filled, find_header, sheet_of
+from exptrain.data.tabular.sheet import SAMPLE_ROWS, Sheet, filled, sheet_of
 from exptrain.errors import ConfigError
-from exptrain.system.text import open_text
 
 _SEPARATORS = "\t;|, "
 """Where two fit equally, the first wins: commas and spaces also occur inside cells."""
@@ -23,27 +22,23 @@ class _BadQuote(ConfigError):
     pass
 
 
-def read_delimited(path: Path, wanted: Collection[str], options: FileOptions) -> Sheet:
+def read_delimited(path: Path, file: IO[str], wanted: Collection[str], options: FileOptions, *, legacy: bool) -> Sheet:
     csv.field_size_limit(_LONGEST_LINE)
-    notes: list[str] = []
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as raw, open_text(raw, path, options.encoding, notes) as file:
-        start = list(itertools.islice(_lines(path, file), SAMPLE_ROWS + (options.header or 0)))
-        separator = _SPELLED.get(options.separator or "", options.separator) or _sniff(start, wanted, options)
+    start = list(itertools.islice(_lines(path, file), SAMPLE_ROWS + (options.header or 0)))
+    separator = _SPELLED.get(options.separator or "", options.separator) or _sniff(start, wanted, options)
 
-        def parsed(quoting: Any) -> Sheet:
-            file.seek(0)
-            sheet = sheet_of(str(path), _rows(path, _lines(path, file), separator, quoting), wanted, options, separator)
-            sheet.notes += notes
-            return sheet
+    def parsed(quoting: Any) -> Sheet:
+        file.seek(0)
+        rows = _rows(path, _lines(path, file), separator, quoting)
+        return sheet_of(str(path), rows, wanted, options, separator, legacy=legacy)
 
-        try:
-            return parsed(csv.QUOTE_MINIMAL)
-        except _BadQuote:
-            # Many programs write tab-separated text without any quoting.
-            if separator != "\t" or any(line.startswith('"') for line in start[:1]):
-                raise
-            return parsed(csv.QUOTE_NONE)
+    try:
+        return parsed(csv.QUOTE_MINIMAL)
+    except _BadQuote:
+        # Many programs write tab-separated text without any quoting.
+        if separator != "\t" or any(line.startswith('"') for line in start[:1]):
+            raise
+        return parsed(csv.QUOTE_NONE)
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:

@@ -1,89 +1,18 @@
 """From columns to a model's inputs. What is fitted is saved as JSON: one `Entry` for each column."""
 
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from exptrain.data.tabular.cells import Column, Table, Texts
-from exptrain.data.tabular.numbers import read_numbers
-from exptrain.data.tabular.times import DAY, DateStyle, holds_dates, holds_times_of_day, read_times
+from exptrain.data.tabular.cells import Texts
+from exptrain.data.tabular.kinds import Entry, Parsed, is_identifier
+from exptrain.data.tabular.report import ColumnReport, described
 from exptrain.errors import ConfigError
 from exptrain.system.wording import counted, listed
 
-Entry = dict[str, Any]
-
 _CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
-_ID_NAME = re.compile(r"(?i:id|idx|index|no\.?|nr\.?|row|#|unnamed:? \d+|__index_level_\d+__|.*[ _.]id)|.*[a-z]I[dD]")
-_FEW_NAMES = 20
-
-
-@dataclass(frozen=True)
-class Parsed:
-    """A column that has been read as one `kind`: `number`, `date` (as days) or `category`."""
-
-    column: Column
-    kind: str
-    values: np.ndarray
-    texts: Texts | None = None
-    unit: str = ""
-    marks: frozenset[str] = frozenset()
-    date_style: DateStyle | None = None
-
-    @property
-    def is_present(self) -> np.ndarray:
-        return self.values >= 0 if self.texts else ~np.isnan(self.values)
-
-
-def parse(column: Column, kind: str | None = None, date_style: DateStyle | None = None) -> Parsed:
-    """Without `kind`, the content decides."""
-    if kind in (None, "number"):
-        numbers = read_numbers(column)
-        is_numeric = kind == "number" or numbers.is_numeric()
-        if is_numeric and (kind or not holds_dates(column, numbers.values)):
-            return Parsed(column, "number", numbers.checked(), unit=numbers.unit, marks=numbers.marks)
-        if is_numeric or holds_dates(column, None) or holds_times_of_day(column):
-            kind = "date"
-    if kind == "date":
-        times = read_times([column], date_style)
-        if not times.are_dates:
-            column.refuse(times.known, "is not a date. Write it like 2020-01-31.")
-        return Parsed(column, "date", np.where(times.known, times.wall / DAY, np.nan), date_style=times.style())
-    texts = Texts(column)
-    return Parsed(column, "category", texts.codes, texts)
-
-
-def parse_saved(table: Table, entries: Iterable[Entry]) -> list[Parsed]:
-    """The columns of a trained model, each read as it was in training."""
-    columns = []
-    for entry in entries:
-        column, trained_on = table.column(entry["name"], "The model needs it"), entry.get("unit")
-        columns.append(parsed := parse(column, entry["kind"], entry))
-        if parsed.unit not in ("", trained_on) and (trained_on or parsed.unit == "%"):
-            usual = trained_on or "plain numbers. Write it as they were"
-            column.refuse(parsed.is_present, f"is in {parsed.unit}, but the model was trained on {usual}.")
-    return columns
-
-
-def decimal_mark(columns: Iterable[Parsed]) -> str | None:
-    """The decimal mark that these columns share. It settles numbers such as 1,234 in later files."""
-    marks = {mark for parsed in columns for mark in parsed.marks}
-    return marks.pop() if len(marks) == 1 else None
-
-
-def is_identifier(parsed: Parsed) -> bool:
-    """Whether the column holds names or ids, from which a model cannot learn."""
-    if parsed.texts:
-        kinds, cells = len(parsed.texts.keys), int(parsed.is_present.sum())
-        return 2 * kinds > cells and (kinds > _FEW_NAMES or kinds == len(parsed.values))
-    if parsed.kind != "number" or not _ID_NAME.fullmatch(parsed.column.name) or (parsed.values % 1 != 0).any():
-        return False
-    first_file = parsed.values[parsed.column.table.file_of_row == 0]
-    return len(np.unique(first_file)) == len(first_file)
 
 
 def moments(parsed: Parsed, rows: np.ndarray) -> dict[str, float]:
@@ -107,18 +36,19 @@ class InputFitter:
         self.entries: list[Entry] = []
         self.parsed: list[Parsed] = []
         self.identifiers: list[str] = []
+        self.report: list[ColumnReport] = []
         self._done: dict[str, list[str]] = {}
 
     def offer(self, parsed: Parsed) -> None:
         """Adds a column that the user did not name, if a model can learn from it."""
         values = parsed.values[self.training]
         if not parsed.is_present[self.training].any():
-            self.tell("Left out, as empty in the training part", parsed.column.name)
+            self.leave_out(parsed, "empty in the training part")
         elif is_identifier(parsed):
             self.identifiers.append(parsed.column.name)
-            self.tell("Left out, as names or ids (data.inputs overrules this)", parsed.column.name)
+            self.leave_out(parsed, "names or ids (data.inputs overrules this)")
         elif (values == values[0]).all():
-            self.tell("Left out, as constant in the training part", parsed.column.name)
+            self.leave_out(parsed, "constant in the training part")
         else:
             self.add(parsed)
 
@@ -126,6 +56,11 @@ class InputFitter:
         entry = self._category(parsed, parsed.texts) if parsed.texts else self._number(parsed)
         self.entries.append({"name": parsed.column.name, "kind": parsed.kind} | entry)
         self.parsed.append(parsed)
+        self.report.append(described(parsed, "input"))
+
+    def leave_out(self, parsed: Parsed, why: str) -> None:
+        self.tell(f"Left out, as {why}", parsed.column.name)
+        self.report.append(described(parsed, "left out"))
 
     def tell(self, what: str, column: str) -> None:
         self._done.setdefault(what, []).append(column)

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from exptrain.data.tabular.cells import Column, flags
-from exptrain.data.tabular.sheet import NO_NUMBER, Sheet
+from exptrain.data.tabular.options import NO_NUMBER
+from exptrain.data.tabular.sheet import Sheet
 
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUPED = r"[1-9]\d{{0,2}}(({other}\d{{3}})+|([ '’]\d{{3}})+)|[1-9]\d?({other}\d\d)+{other}\d{{3}}"
@@ -63,9 +64,11 @@ def read_numbers(column: Column) -> Numbers:
         text = _with_leading_minus(text)
         text, unit = _without_unit(column, text, is_missing)
         with_point = _parsed(text, _WITH_POINT, ",")
+    if column.is_stored.any():  # Only the other cells have a decimal mark to find.
+        text = pc.if_else(column.is_stored, pa.scalar("", text.type), text)
     values, uses_comma = with_point[column.codes], np.zeros(len(column.codes), bool)
     if not _is_surely_with_point(column, text):
-        with_comma = _parsed(text, _WITH_COMMA, ".")
+        with_comma = np.where(column.is_stored, with_point, _parsed(text, _WITH_COMMA, "."))
         uses_comma = _files_with_commas(column, with_point, with_comma, is_missing)[column.table.file_of_row]
         values = np.where(uses_comma, with_comma[column.codes], values)
     is_absent = is_missing[column.codes] | np.isin(values, _sentinels(column.table.options.missing or []))
@@ -145,10 +148,11 @@ def _files_with_commas(column: Column, point: np.ndarray, comma: np.ndarray, is_
 def _mark_of(sheet: Sheet, column: Column, row: int) -> str:
     """The decimal mark of a file in which `row` holds the like of 1.234 or 1,234."""
     if sheet.marks is None:
-        sheet.marks = set().union(*(_marks_in(pc.utf8_trim_whitespace(cells[:1000])) for cells in sheet.columns))
+        texts = (cells[:1000].filter(~sheet.is_stored(place)[:1000]) for place, cells in enumerate(sheet.columns))
+        sheet.marks = set().union(*(_marks_in(pc.utf8_trim_whitespace(cells)) for cells in texts))
     if len(sheet.marks) == 1:
         return next(iter(sheet.marks))
-    has_point = "." in column.spellings[int(column.codes[row])].as_py()
+    has_point = "." in column.cell(row)
     if (usual := column.table.usual_mark) and not sheet.marks:
         # The separator may speak against the training data's mark.
         if (usual, sheet.separator, has_point) not in ((",", ",", True), (".", ";", False)):

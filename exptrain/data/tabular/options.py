@@ -18,6 +18,10 @@ Names = Annotated[list[str] | None, BeforeValidator(as_list)]
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 MostCategories = Annotated[int, Field(ge=1, le=10_000)]
 
+NO_TEXT = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "?", "\\n")
+NO_NUMBER = (*NO_TEXT, "none", "nil", "nat", "missing", "n.a.", "#na", "#nv", "-nan", "-", "--", "---", "–", "—", ".")
+"""Lower-case spellings of a missing value. Where texts are expected, `none` and `-` may be texts."""
+
 
 @dataclass(frozen=True)
 class FileOptions:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from exptrain.data.tabular.cells import Table, Texts
-from exptrain.data.tabular.inputs import Parsed, parse
+from exptrain.data.tabular.kinds import Parsed, parse
 from exptrain.data.tabular.options import name_key
 from exptrain.errors import ConfigError
 from exptrain.system.wording import counted
@@ -19,6 +19,7 @@ class Roles:
     time: list[str]
     group: list[str]
     categorical: list[str]
+    numeric: list[str]
 
     @classmethod
     def of(cls, *names: list[str] | None) -> "Roles":
@@ -32,6 +33,8 @@ class Roles:
         for key, names in spelled.items():
             if len(set(names)) < len(names):
                 raise ConfigError(f"data.{key} names {max(names, key=names.count)} twice.")
+        for name in set(spelled["categorical"]) & set(spelled["numeric"]):
+            raise ConfigError(f"{name} is in both data.categorical and data.numeric. Remove it from one.")
         return Roles(**spelled)
 
     def others(self, table: Table) -> list[str]:
@@ -39,9 +42,17 @@ class Roles:
         taken = {*self.targets, *self.time, *self.group}
         return sorted((name for name in table.names if name not in taken), key=name_key)
 
-    def parse(self, table: Table, names: list[str], key: str) -> Iterator[Parsed]:
-        for name in names:
-            yield parse(table.column(name, key), "category" if name in self.categorical else None)
+    def parse_inputs(self, table: Table) -> Iterator[Parsed]:
+        declared = {name for sheet in table.sheets for name in sheet.categorical}
+        for name in self.inputs or self.others(table):
+            yield parse(table.column(name, "data.inputs"), self._kind(name, "category" if name in declared else None))
+
+    def parse_targets(self, table: Table, task: str) -> list[Parsed]:
+        usual = "amount" if task == "regression" else None
+        return [parse(table.column(name, "data.targets"), self._kind(name, usual)) for name in self.targets]
+
+    def _kind(self, name: str, usual: str | None) -> str | None:
+        return "category" if name in self.categorical else "number" if name in self.numeric else usual
 
 
 def read_groups(table: Table, columns: list[str]) -> tuple[list[str], np.ndarray]:

@@ -13,6 +13,8 @@ from exptrain.system.wording import counted
 
 _JITTER = 0.25
 """By how much of a step two rows may be early or late, and still follow each other."""
+_LONGEST_CLOSURE, _MOST_HOLIDAYS = 6, 0.1
+"""In working days, and as a share of them. Chinese markets close for six at the new year."""
 _MONTH = 30.436875 * DAY
 _SPANS = (("week", 7 * DAY), ("day", DAY), ("hour", 3600 * SECOND), ("minute", 60 * SECOND), ("second", SECOND))
 
@@ -20,7 +22,7 @@ _SPANS = (("week", 7 * DAY), ("day", DAY), ("hour", 3600 * SECOND), ("minute", 6
 @dataclass(frozen=True)
 class Step:
     unit: str
-    """`microsecond`, `month`, `business_day`, or `number` where the times are plain numbers."""
+    """`microsecond`, `month`, `business_day`, `trading_day` where holidays are skipped too, or a plain `number`."""
     size: float
 
     @classmethod
@@ -35,13 +37,18 @@ class Step:
         if months and abs(size - months * _MONTH) < 3 * DAY and _keeps_to_months(times.wall, same_series, months):
             return cls("month", months)
         if size == DAY and np.is_busday(_days(times.wall)).all() and (distances > 2.5 * DAY).any():
-            return cls("business_day", 1)
+            skipped = cls("business_day", 1).between(times)[same_series] - 1
+            holidays = skipped[(skipped > 0) & (skipped <= _LONGEST_CLOSURE)].sum()
+            return cls("trading_day" if 0 < holidays <= max(_MOST_HOLIDAYS * len(skipped), 2) else "business_day", 1)
         return cls("microsecond", size)
 
     def between(self, times: Times) -> np.ndarray:
         """How many steps each row lies after the one before it."""
         if self.unit == "month":
             return np.diff(_months(times.wall).astype(np.int64)) / self.size
+        if self.unit == "trading_day":
+            working_days = Step("business_day", 1).between(times)
+            return np.where(working_days <= 1 + _LONGEST_CLOSURE, np.sign(working_days), working_days)
         if self.unit == "business_day":
             days = _days(times.wall)
             return np.busday_count(days[:-1], days[1:]) * (np.is_busday(days[:-1]) & np.is_busday(days[1:]))  # type: ignore[no-any-return]
@@ -52,7 +59,7 @@ class Step:
             return wall + steps * self.size  # type: ignore[no-any-return]
         if self.unit == "microsecond":
             return wall + steps * int(self.size)  # type: ignore[no-any-return]
-        if self.unit == "business_day":
+        if self.unit in ("business_day", "trading_day"):
             days = np.busday_offset(_days(wall), steps, roll="backward")
         else:
             months = _months(wall) + np.asarray(steps * int(self.size)).astype("m8[M]")
@@ -82,6 +89,7 @@ class Series:
             _refuse_newest_first(table, of_row)
             times = Times(_count_within(of_row), np.ones(len(table), bool), are_dates=False)
         kept, self.notes = rows_with(table, {"time": times.known, " or ".join(group): of_row >= 0})
+        self.without_time = int((~times.known).sum())
         self.rows = kept[np.lexsort((times.instants[kept], of_row[kept]))]
         self.of_row, self.times = of_row[self.rows], times.take(self.rows)
         same_series = np.diff(self.of_row) == 0
@@ -134,6 +142,10 @@ class Series:
         step = f"steps of {self.step}" if has_time and not by_row else "each row one step"
         order = "" if has_time else ", in the file's order since data.time is not set"
         self.notes.append(f"{counted(len(self), 'row')} in {len(self.starts):,} series, {step}{order}.")
+        if self.step.unit == "trading_day" and not by_row:
+            self.notes.append(
+                f"Up to {_LONGEST_CLOSURE} weekdays without a row are taken for holidays, and are no gap."
+            )
         if gaps.any():
             self.notes.append(
                 f"{counted(int(gaps.sum()), 'gap')} in time, which no window spans; the first is before "

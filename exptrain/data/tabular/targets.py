@@ -10,14 +10,14 @@ from torch import Tensor
 from exptrain.data.base import Scale
 from exptrain.data.labels import FEW_CLASSES, guess_task
 from exptrain.data.prediction_table import prediction_columns
-from exptrain.data.tabular.cells import value_key
-from exptrain.data.tabular.inputs import Entry, Parsed, moments
+from exptrain.data.tabular.inputs import moments
+from exptrain.data.tabular.kinds import Entry, Parsed
 from exptrain.errors import ConfigError
 from exptrain.system.wording import listed
 
 _MOST_CLASSES = 10_000
 _ROWS_A_CLASS = 5
-_NO_AND_YES = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("nein", "ja"))
+_NO_AND_YES = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("nein", "ja"), ("-1", "+1"))
 
 
 class TargetEncoder:
@@ -154,7 +154,7 @@ def _classes(parsed: Parsed, task: str) -> list[Any]:
 
 def _places(parsed: Parsed, classes: list[Any]) -> np.ndarray:
     if parsed.texts:
-        places = parsed.texts.places_in([value_key(label) for label in classes], unknown=-1, missing=-1)
+        places = parsed.texts.places_in([parsed.texts.key_of(label) for label in classes], unknown=-1, missing=-1)
     else:
         places = np.searchsorted(classes, parsed.values).clip(max=len(classes) - 1)
         places[np.array(classes)[places] != parsed.values] = -1

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from exptrain.data.tabular.calendars import century_around, in_one_century, settle_order
 from exptrain.data.tabular.cells import Column, flags
 from exptrain.data.tabular.numbers import read_numbers
-from exptrain.data.tabular.options import name_key
-from exptrain.data.tabular.sheet import NO_NUMBER
+from exptrain.data.tabular.options import NO_NUMBER, name_key
 from exptrain.errors import ConfigError
 
 DateStyle = Mapping[str, Any]
@@ -24,6 +23,7 @@ DAY = 86_400 * SECOND
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?P<month>{'|'.join(_MONTHS)})[a-z]*\\.?"
+_ENGLISH_MONTH = f"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _CLOCK = (
     r"(?P<hour>\d\d?)(?:[:.h](?P<minute>\d\d)(?:[:.](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)? ?(?P<half>[ap]m)?"
@@ -50,7 +50,7 @@ _UNITS = {"year": "y|yr|yyyy", "month": "mo|mon", "day": "d|dd", "hour": "h|hr|h
 _CLOCK_UNITS = {"hour": (3600, 24), "minute": (60, 59), "second": (1, 60)}
 _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|datetime|timestamp)(?![a-z])")
 _SPREADSHEET_1970 = 25_569
-_EXAMPLE = "Write it like 2020-01-31 or 2020-01-31 18:30, or add it to data.missing."
+_EXAMPLE = "Write it like 2020-01-31 or 2020-01-31 18:30, or add it to data.missing. data.categorical names categories."
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,15 @@ class Times:
         return Times(self.wall[rows], self.known[rows], self.are_dates, offset, self.order)
 
 
-def holds_dates(column: Column, numbers: np.ndarray | None) -> bool:
-    """`numbers` are the column's values, if it holds numbers: then its name must say that they are dates."""
+def holds_dates(column: Column, numbers: np.ndarray | None, *, expected: bool = False) -> bool:
+    """`numbers` are the column's values, if it holds numbers: then its name must say that they are dates.
+
+    Where dates are `expected`, any word that starts like a month is one, as Januar is. Elsewhere Junior is not.
+    """
     if numbers is not None:
         return bool(_DATE_NAME.search(name_key(column.name))) and (_are_serials(numbers) or are_packed(column))
-    fields = _fields(_some_spellings(column), _FORMS[:-1])
+    forms = [form if expected else form.replace(_MONTH, _ENGLISH_MONTH) for form in _FORMS[:-1]]
+    fields = _fields(_some_spellings(column), forms)
     is_date = np.any([_days(_in_order(fields, order))[1] for order in _ORDERS], axis=0) | _days(fields)[1]
     return bool(len(is_date) and is_date.mean() > 0.6)
 
@@ -107,7 +111,7 @@ def read_times(columns: Sequence[Column], usual: DateStyle | None = None) -> Tim
     usual = usual or {}
     if len(columns) == 1:
         return _one_column(columns[0], usual)
-    dated = [column for column in columns if holds_dates(column, None) or are_packed(column)]
+    dated = [column for column in columns if holds_dates(column, None, expected=True) or are_packed(column)]
     if not dated and "year" not in map(_unit_of, columns) and _are_serials(read_numbers(columns[0]).values):
         dated = [columns[0]]
     rest = [column for column in columns if column not in dated[:1]]
@@ -147,7 +151,7 @@ def are_packed(column: Column) -> bool:
 
 
 def _one_column(column: Column, usual: DateStyle) -> Times:
-    if holds_dates(column, None) or are_packed(column):
+    if holds_dates(column, None, expected=True) or are_packed(column):
         return _dates(column, usual)
     numbers = read_numbers(column)
     if not numbers.is_numeric():

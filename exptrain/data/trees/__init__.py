@@ -17,7 +17,7 @@ from exptrain.data.parts import find_parts, require_task
 from exptrain.data.paths import existing
 from exptrain.data.prediction_table import check_output, prediction_columns, write_table
 from exptrain.data.queries import Queries
-from exptrain.data.split import Splitter
+from exptrain.data.split import Cut, Splitter
 from exptrain.data.trees.brackets import HEIGHT, LABEL, NONE, WORD, Forest, read_forest
 from exptrain.errors import ConfigError
 
@@ -95,6 +95,7 @@ def read(
         classes=classes,
         sizes={"vocabulary": len(vocabulary) + 1},
         preprocessing=words,
+        baselines=_majority_class(forests, roots, cut),
         notes=notes,
     )
 
@@ -113,6 +114,16 @@ def read_queries(
 
     batches = (trees.batch(rows)[0] for rows in torch.arange(len(trees)).split(64))
     return Queries(batches if collate else (trees[row][0] for row in range(len(trees))), write, forest.notes)
+
+
+def _majority_class(forests: dict[str, Forest], roots: dict[str, Tensor], cut: Cut) -> dict[str, dict[str, float]]:
+    """Of the roots. Each file numbers its labels by itself."""
+    labels = {part: np.array(forests[part].labels)[roots[part].numpy()] for part in forests}
+    held_out = (labels.get(part, labels["train"][getattr(cut, part).numpy()]) for part in ("test", "val"))
+    if (scored := next(filter(len, held_out), None)) is None or not len(cut.train):
+        return {}
+    names, counts = np.unique(labels["train"][cut.train.numpy()], return_counts=True)
+    return {"majority_class": {"accuracy": float((scored == names[counts.argmax()]).mean())}}
 
 
 def _root_labels(forest: Forest) -> Tensor:
