@@ -79,7 +79,10 @@ def findings(seen: dict[str, Glimpse]) -> Iterator[str]:
     if inputs.ndim == 2 and inputs.shape[1] <= _MOST_FEATURES and targets[0].size == 1:
         copies = [place for place, column in enumerate(inputs.T) if checks.is_copy(column, targets.ravel())]
         if copies:
-            yield f"These places of an input, from 0, are copies of the target, so the metrics will be too good: {listed(copies)}."
+            yield (
+                "These places of an input, from 0, are copies of the target, so the metrics will be too good: "
+                f"{listed(copies)}."
+            )
     for part, name in checks.HELD_OUT.items():
         for role, ours, theirs in zip(("inputs", "targets"), seen.get(part, ()), seen["train"], strict=False):
             if min(len(ours), len(theirs)) >= _FEWEST_ROWS and (role == "inputs" or ours.dtype.kind == "f"):

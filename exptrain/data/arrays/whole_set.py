@@ -1,4 +1,4 @@
-"""Files that hold a whole data set, with a row for each sample: `set.npz`, `train.pt` and `test.pt`, or `x.npy` and `y.npy`."""
+"""Files with a row for each sample: `set.npz`, or `train.pt` and `test.pt`, or `x.npy` and `y.npy`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,7 +55,8 @@ class WholeSet:
             array = np.atleast_1d(reading.as_array(self._arrays[name], f"array {name}"))
             if may_be_text and array.dtype.kind in "SU":
                 return as_words(array)
-            return np.require(reading.as_numbers(array, dtype, f"array {name}", range(len(array))), requirements="CW")
+            numbers = reading.as_numbers(array, dtype, f"array {name}", range(len(array)))
+            return np.require(numbers, requirements=["C", "W"])
 
 
 def read_whole_set(

@@ -39,6 +39,6 @@ def _located(source: str, beside: Path) -> Path | None:
     """Where HDF5 looks, in its order."""
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(beside)).split(os.pathsep)
     given = Path(source)
-    relative = given.name if given.is_absolute() else given
+    relative = Path(given.name) if given.is_absolute() else given
     places = [Path(folder, relative) for folder in (*filter(None, prefixes), beside, ".")]
     return next(filter(Path.is_file, [given] * given.is_absolute() + places), None)

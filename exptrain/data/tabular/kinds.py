@@ -1,7 +1,7 @@
 """The one place that decides whether a column holds numbers, dates or categories.
 
 Text is a number or a date only if the whole column, in all files, fits that reading and little else would explain it.
-Otherwise it is a category. A column that nearly fits is refused. A trained run has saved each kind, and decides nothing.
+Otherwise it is a category. A column that nearly fits is refused. A trained run reads by the saved kinds.
 """
 
 import re

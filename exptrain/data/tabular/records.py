@@ -50,6 +50,7 @@ def _records(path: Path, file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     file.seek(0)
     is_list = file.read(1000).lstrip("\ufeff \t\n").startswith("[")
     file.seek(0)
+    records: Iterator[tuple[int, Any]]
     if is_list:
         records = enumerate(_decoded(path, file.read(), 1), 1)
     else:
