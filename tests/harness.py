@@ -95,6 +95,11 @@ def train(*overrides, **objects):
         return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
 
 
+def train_aloud(*overrides):
+    with mock.patch("exptrain.run.runner.draw_curves"):
+        return Run(exptrain.train("tracking.enabled=false", *overrides)["dir"])
+
+
 def killed_and_resumed(*overrides, at_step=9):
     """A run whose first worker is killed once, a step after a checkpoint in the middle of an epoch."""
     real = Loop.train

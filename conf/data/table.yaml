@@ -1,4 +1,4 @@
-# CSV, TSV, Parquet or xlsx: data.path=wine.csv data.targets=quality. See docs/tables.md.
+# CSV, TSV, Parquet, xlsx or JSON: data.path=wine.csv data.targets=quality. See docs/tables.md.
 _target_: exptrain.data.table.read
 path: ???
 targets: null

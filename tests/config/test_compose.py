@@ -37,6 +37,23 @@ def test_a_recipes_values_do_not_leak_into_another_option():
     assert (other.strategy.transport, other.strategy.workers, other.seed) == ("auto", 3, 7)
 
 
+@pytest.mark.parametrize(
+    ("words", "in_file", "model"),
+    [
+        ([], "seed: 1", "forecaster"),
+        (["model=mlp"], "seed: 1", "mlp"),
+        (["model.hidden=[256,128]"], "seed: 1", "mlp"),
+        ([], "model:\n  dropout: 0.0", "mlp"),
+        ([], "defaults:\n  - override /model: mlp", "mlp"),
+    ],
+)
+def test_a_series_gets_its_own_model_only_if_nothing_is_said_of_the_model(words, in_file, model):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text(f"# @package _global_\n{in_file}\n")
+    chosen = settings("+experiment=mine", "data=timeseries", "data.path=a.csv", *words, config_dir="conf")
+    assert chosen.choices["model"] == chosen.model["_target_"].split(".")[2] == model
+
+
 def test_the_users_files_win_over_the_packaged_ones():
     Path("conf/optimizer").mkdir(parents=True)
     Path("conf/optimizer/sgd.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.123\n")

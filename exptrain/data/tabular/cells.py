@@ -75,8 +75,8 @@ class Texts:
         self.keys = sorted({key for key in keys if key is not None})
         places = {key: place for place, key in enumerate(self.keys)}
         self.codes: np.ndarray = np.array([-1 if key is None else places[key] for key in keys])[column.codes]
-        commonest_last = np.bincount(column.codes, minlength=len(keys)).argsort(kind="stable")
-        labels = {keys[index]: spellings[index] for index in commonest_last.tolist()}
+        commonest_first = (-np.bincount(column.codes, minlength=len(keys))).argsort(kind="stable")
+        labels = {keys[index]: spellings[index] for index in reversed(commonest_first.tolist())}
         self.labels = [labels[key] for key in self.keys]
         self.merged = len({text for text, key in zip(spellings, keys, strict=True) if key is not None}) - len(places)
         """How many spellings count as another, from which they differ only in case, spacing or a full stop."""

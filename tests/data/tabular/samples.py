@@ -70,3 +70,13 @@ def refused(read, *arguments, **keys):
 def predicted(run, source, *overrides):
     assert cli.main(["predict", str(run.dir), str(source), *overrides, "--output", "answers.csv"]) == 0
     return pd.read_csv("answers.csv")
+
+
+def shown(data, name):
+    return next(column for column in data.columns if column["name"] == name)
+
+
+def values_of(data, name):
+    """An input's numbers in their own units, in the order of the rows."""
+    entry, inputs = next(one for one in data.preprocessing["inputs"] if one["name"] == name), data.train.dataset.inputs
+    return (inputs.numbers[:, inputs.place_of[name]] * entry["deviation"] + entry["mean"]).tolist()
