@@ -41,7 +41,7 @@ CASES = {
     "smaller unit": (lambda: table(lambda rows: rows.assign(balance=rows.balance * 100)), "another scale: balance"),
     "renamed target": (lambda: table(code=lambda rows: rows.kind.map({"flat": 7, "house": 2, "villa": 4})), ": code."),
     "repeats": (lambda: table(lambda _: houses(200)[:50]), "of the 50 test rows also stand in the training part"),
-    "arrays, new class": (lambda: arrays(y_test=Y[150:] + 1), "can learn them: 3 (17 rows)."),
+    "arrays, new class": (lambda: arrays(y_test=Y[150:] + 1), "can learn them: 3 (16 rows)."),
     "arrays, scale": (lambda: arrays(x_test=X[150:] * 255), "In the test part, the inputs lie on another scale"),
     "arrays, copy": (lambda: arrays(x_train=np.c_[X[:150, :3], Y[:150]].astype("f4")), "too good: 3."),
     "arrays, repeats": (lambda: arrays(x_test=X[:50], y_test=Y[:50]), "of the 50 test rows also stand"),

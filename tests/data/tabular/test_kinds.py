@@ -59,7 +59,7 @@ def test_labels_are_predicted_as_they_were_written():
 def test_a_full_stop_after_a_label_makes_no_further_class():
     Path("parts").mkdir()
     for name, stop in (("a", ""), ("b", ".")):
-        saved(houses(20).assign(income=[f"<=50K{stop}", f">50K{stop}"] * 10), f"parts/{name}.csv")
+        saved(houses()[:20].assign(income=[f"<=50K{stop}", f">50K{stop}"] * 10), f"parts/{name}.csv")
     assert read_table("parts", ["income"]).classes == ["<=50K", ">50K"]
 
 

@@ -24,7 +24,7 @@ WORDS = [
     "Marathon 10",
     "1Fam",
     "2Fam",
-    "=1+1",
+    "-x",
     "two\nlines",
 ]
 CELLS = {
