@@ -104,8 +104,10 @@ class Composer:
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
 
     def _sets_model(self, overrides: list[Override], choices: dict[str, Any], raw: dict[str, Any]) -> bool:
-        """Whether the command or a file picks a model or sets one of its keys, if only to the default."""
+        """Whether the command or a file gives a model, its weights or one of its keys, if only as the default."""
         defaults = option_defaults("model", "mlp")
+        if raw.get("trainer", {}).get("weights"):
+            return True
         if raw.get("model") != defaults or any(o.key.partition(".")[0] == "model" for o in overrides):
             return True
         picked = self.loader.compute_defaults_list(PRIMARY, [o.for_hydra() for o in overrides], RunMode.RUN)

@@ -57,6 +57,8 @@ def is_copy(values: np.ndarray, target: np.ndarray) -> bool:
 def repeated_rows(hashes: ByPart) -> Iterator[str]:
     """`hashes` are equal where rows have the same inputs and targets."""
     training = np.sort(hashes["train"])
+    if len(training) > _ROWS_A_VALUE * (np.count_nonzero(np.diff(training)) + 1):
+        return  # Few rows are possible, so they repeat by chance.
     for part, name in HELD_OUT.items():
         own = np.sort(hashes[part])
         count = int((training.take(training.searchsorted(own), mode="clip") == own).sum())

@@ -72,7 +72,8 @@ def read(
     is_float = samples.inputs.dtype.kind == "f"
     record = predictions.input_record(samples.inputs.shape, is_float, is_fixed=model_needs_sizes) | {"list": list}
     data = Data(*parts, encoded.task, encoded.classes, groups, preprocessing=record, baselines=baselines, notes=notes)
-    return inspected(data, fitted, dtype, built_in_model=built_in_model)
+    same_shape = None not in (samples.inputs.shape, samples.targets.shape)
+    return inspected(data, fitted, dtype, built_in_model=built_in_model, same_shape=same_shape)
 
 
 def read_queries(

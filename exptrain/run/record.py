@@ -43,9 +43,11 @@ class Recorder:
         mlflow = known if uri in (None, known["tracking_uri"]) else {"tracking_uri": uri, "run_id": None}
         chosen = {name: getattr(plan, name) for name in _SUMMARY_KEYS}
         chosen["baselines"] = plan.baselines or self.summary.get("baselines", {})
+        # A run that resumes fits nothing, and so does not make the notes on its data again.
+        notes = list(dict.fromkeys([*self.summary.get("notes", []), *plan.notes]))
         for name in ("clients", "worst_client"):  # Like `test`, they are of the run's earlier end.
             self.summary.pop(name, None)
-        self.update(status="running", error=None, test={}, mlflow=mlflow, notes=plan.notes, **chosen)
+        self.update(status="running", error=None, test={}, mlflow=mlflow, notes=notes, **chosen)
 
     def add_metrics(self, event: Metrics) -> None:
         """A step that is trained again after a crash keeps its first row, since MLflow cannot delete a point."""

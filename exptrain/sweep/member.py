@@ -20,5 +20,11 @@ def train_planned(
         run_in_sweep(config, path / plan["dir"], uri, membership, sibling, multi_host)
 
 
+def read_by_other_rules(one: RunFolder, other: RunFolder) -> bool:
+    """Whether a release that reads files otherwise was installed between the two runs."""
+    rules = [((run.preprocessing() or {}).get("data") or {}).get("rules") for run in (one, other)]
+    return bool(rules[0] != rules[1])
+
+
 def has_read_its_data(run: RunFolder) -> bool:
     return (run.path / "preprocessing.json").exists() and (run.path / "fingerprint.json").exists()

@@ -17,7 +17,7 @@ from exptrain.run.terminal import counts_steps, short_path
 from exptrain.storage.folder import RunFolder, SweepFolder
 from exptrain.sweep.comparison import Comparison
 from exptrain.sweep.launcher import CoreLauncher, cores_wanted
-from exptrain.sweep.member import has_read_its_data, train_planned
+from exptrain.sweep.member import has_read_its_data, read_by_other_rules, train_planned
 from exptrain.sweep.plans import Plan
 from exptrain.sweep.report import report
 from exptrain.sweep.search import Study
@@ -58,6 +58,7 @@ class SweepScheduler:
         self._planned: dict[int, Config] = {}
         self._queued: dict[int, int | None] = {}  # With the cores that each run asks for.
         self._first_on_data: dict[str, RunFolder] = {}
+        self._mixes_readings = False
         self._pruning: set[int] = set()
         self._slurm_error: str | None = None
         self._jobs_left: list[str] = []
@@ -148,6 +149,13 @@ class SweepScheduler:
         comparison = Comparison(self._folder.runs())
         if is_complete and counts["finished"]:
             report(comparison, self._folder.path, screen)
+        if self._mixes_readings:
+            screen.row(
+                "note",
+                "Some runs began under an earlier release, which may have read the files otherwise. If the runs' "
+                "samples or notes in summary.json differ, start the sweep anew.",
+                "bold yellow",
+            )
         best = comparison.best and {
             "name": comparison.best.name,
             "dir": str(comparison.best.folder.path.relative_to(self._folder.path)),
@@ -213,7 +221,8 @@ class SweepScheduler:
         """Runs with the same `data` settings must find the same files, or their comparison would mean nothing."""
         run = self._runs[number]
         if has_read_its_data(run):
-            self._first_on_data.setdefault(self._data_of(number), run)
+            first = self._first_on_data.setdefault(self._data_of(number), run)
+            self._mixes_readings |= read_by_other_rules(first, run)
 
     def _poll_runs(self, launcher: CoreLauncher) -> None:
         is_due = self._table.is_due()

@@ -1,5 +1,6 @@
 """Builds the task that the settings and the data call for."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from exptrain.config import targets
 from exptrain.config.settings import Settings, Spec
-from exptrain.data.base import Data
+from exptrain.data.base import Data, Part
 from exptrain.errors import ConfigError
 from exptrain.tasks.base import Task
 from exptrain.tasks.dict_batches import DictBatches
@@ -20,6 +21,8 @@ from exptrain.tasks.usual_metrics import TASKS
 def build_task(settings: Settings, data: Data, dtype: torch.dtype) -> Task:
     chosen, batched = settings.task, settings.loader.collate
     probabilities = chosen.outputs == "probabilities"
+    if chosen.step or settings.loader.collate_fn:  # It may change the targets, so baselines cannot use the stored ones.
+        data = dataclasses.replace(data, train=Part(data.train.dataset, data.train.rows[:0]))
     if chosen.phases:
         steps = {name: settings.changed("task", step=phase.step, phases=None) for name, phase in chosen.phases.items()}
         for name, phase in chosen.phases.items():

@@ -304,6 +304,13 @@ def _as_it_began(settings: Settings, saved: dict[str, Any] | None) -> Fitted | N
     return Fitted(saved["task"], saved["classes"], saved["data"]) if hasattr(reader, "RESUMES_AS_FITTED") else None
 
 
+def _feeds_built_in_model(settings: Settings) -> bool:
+    """Whether one of our models takes the reader's samples as they come, with nothing of the user's in between."""
+    is_ours = str(settings.model.get("_target_")).startswith("exptrain.models.")
+    is_handled = settings.loader.collate_fn or settings.task.has_own_step
+    return is_ours and settings.model.get("input_shape") == FROM_DATA and not is_handled
+
+
 def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fitted: Fitted | None) -> Data:
     # Data that is made up at random then stays the same through a sweep over `seed`.
     seeds.seed_everything(settings.split.seed)
@@ -314,7 +321,7 @@ def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fi
         "collate": settings.loader.collate,
         "dtype": dtype_of(settings),
         "model_needs_sizes": FROM_DATA in settings.model.values(),
-        "built_in_model": str(settings.model.get("_target_")).startswith("exptrain.models."),
+        "built_in_model": "model" not in given and _feeds_built_in_model(settings),
         "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
     }
     if "data" in given:

@@ -43,6 +43,7 @@ def test_a_recipes_values_do_not_leak_into_another_option():
         ([], "seed: 1", "forecaster"),
         (["model=mlp"], "seed: 1", "mlp"),
         (["model.hidden=[256,128]"], "seed: 1", "mlp"),
+        (["trainer.weights=best.pt"], "seed: 1", "mlp"),
         ([], "model:\n  dropout: 0.0", "mlp"),
         ([], "defaults:\n  - override /model: mlp", "mlp"),
     ],

@@ -35,6 +35,20 @@ def test_sound_data_gets_no_finding(read):
     assert findings(read()) == []
 
 
+def test_heavy_tails_and_few_possible_rows_get_no_finding():
+    for seed in range(10):
+        amounts = np.random.default_rng(seed).lognormal(0, 2, 200)
+        assert findings(arrays(y_train=amounts[:150], y_test=amounts[150:])) == []
+    assert findings(read_table(saved(houses(400)), ["kind"], inputs=["city"])) == []
+
+
+def test_targets_of_unlike_shapes_are_not_compared():
+    Path("samples").mkdir()
+    for number in range(12):
+        np.savez(f"samples/{number}.npz", x=X[:3], y=X[: 1 + number % 3])
+    assert len(files.read(splitter(), "samples", collate=False).train) == 10
+
+
 CASES = {
     "new class": (lambda: table(lambda rows: rows.assign(kind="hut")), "can learn them: hut (50 rows)."),
     "larger unit": (lambda: table(lambda rows: rows.assign(area=rows.area / 1000)), "another scale: area (0.5"),

@@ -1,5 +1,6 @@
 """Whole-numbered images reach a built-in model scaled and laid out, and a user's model untouched."""
 
+import json
 from pathlib import Path
 
 import h5py
@@ -40,6 +41,16 @@ def test_pixels_are_standardised_by_channel_for_built_in_models_alone(write, dty
     expected = (images - training.mean((0, 2, 3), keepdims=True)) / training.std((0, 2, 3), keepdims=True)
     np.testing.assert_allclose(samples(data)[2][0], expected[data.test.rows], atol=1e-5)
     np.testing.assert_array_equal(samples(read(splitter(), path))[2][0], stored[data.test.rows])
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["model.input_shape=[12,8,8]"], ["loader.collate_fn=torch.utils.data.default_collate"]]
+)
+def test_planes_keep_their_place_and_a_config_that_handles_pixels_gets_them_untouched(words):
+    write_npz(np.random.default_rng(0).integers(0, 2, (20, 12, 8, 8), "u1"), np.arange(20) % 2)
+    run = train("data=files", "data.path=set.npz", "trainer.epochs=1", "strategy.workers=1", *words)
+    scaling = json.loads((run.dir / "preprocessing.json").read_text())["data"].get("pixels")
+    assert scaling is None if words else (len(scaling["mean"]), scaling["channels_last"]) == (12, False)
 
 
 def test_bytes_train_and_predict_with_the_same_scaling():

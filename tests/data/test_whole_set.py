@@ -39,6 +39,14 @@ def test_the_files_own_test_part_is_kept(write):
     torch.testing.assert_close(samples(data)[2], (torch.from_numpy(X[40:]), torch.from_numpy(Y[40:])))
 
 
+def test_a_dev_file_is_the_validation_part_and_unused_arrays_are_named():
+    Path("set").mkdir()
+    np.savez("set/train.npz", x=X[:40], y=Y[:40], ids=np.arange(40))
+    np.savez("set/dev.npz", x=X[40:], y=Y[40:])
+    data = files.read(splitter(), "set")
+    assert (len(data.val), data.notes[1]) == (10, "Arrays that are not used: train/ids.")
+
+
 def test_arrays_of_unlike_lengths_are_named():
     np.savez("set.npz", **ARRAYS | {"y_test": Y[:9]})
     assert "x_test has 10 rows, but y_test has 9" in refused(files.read, splitter(), "set.npz")

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import dummy, metrics
+from torch.utils.data import default_collate
 
 from tests.data.tabular.samples import houses, saved
 from tests.harness import own, train, train_aloud, under
@@ -45,6 +46,18 @@ def test_mean_and_the_verdict(lr, is_beaten, capfd):
         (metrics.mean_squared_error(truth, said), metrics.r2_score(truth, said)), rel=1e-4
     )
     assert (run.summary["test"]["mse"] < ours["mse"]) == is_beaten == (VERDICT not in capfd.readouterr().out)
+
+
+def test_targets_that_a_collate_function_changes():
+    np.savez("set.npz", x=np.random.default_rng(0).normal(size=(80, 2)), y=(targets := np.linspace(5000, 6000, 80)))
+    words = ["data=files", "data.path=set.npz", "split=chronological", "trainer.epochs=1"]
+    run = train(*words, f"loader.collate_fn={__name__}.in_thousands")
+    assert run.summary["baselines"]["mean"]["mse"] == pytest.approx((targets[72:] / 1000).var(), rel=1e-3)
+
+
+def in_thousands(samples):
+    inputs, targets = default_collate(samples)
+    return inputs, targets / 1000
 
 
 def test_a_users_data_set_without_a_test_part_gets_one_on_validation(capfd):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from exptrain.data import checks
-from exptrain.data.arrays.pixels import Scaled, Scaling, are_pixels, fit_scaling
+from exptrain.data.arrays.pixels import Scaled, Scaling, fit_scaling
 from exptrain.data.base import RULES, Data, Fitted, Part
 from exptrain.system.process import isolated
 from exptrain.system.wording import listed
@@ -21,10 +21,14 @@ _MOST_FEATURES = 256
 _FEWEST_ROWS, _OTHER_SCALE, _LARGE = 8, 5, 30
 
 
-def inspected(data: Data, fitted: Fitted | None, dtype: torch.dtype, *, built_in_model: bool) -> Data:
+def inspected(
+    data: Data, fitted: Fitted | None, dtype: torch.dtype, *, built_in_model: bool, same_shape: bool = True
+) -> Data:
     """`data` with notes on what is amiss, and with its pixels scaled if a built-in model trains on them."""
     if fitted:
         scaling, notes = fitted.preprocessing.get("pixels"), list[str]()
+    elif not same_shape:
+        scaling, notes = None, list(_unseen_classes(data))
     else:  # In a process of its own, so that no file stays open and no buffer full.
         scaling, notes = isolated(lambda: _inspect(data, built_in_model), may_take_long=True)
     saved = fitted.preprocessing if fitted else RULES | data.preprocessing | ({"pixels": scaling} if scaling else {})
@@ -38,13 +42,11 @@ def inspected(data: Data, fitted: Fitted | None, dtype: torch.dtype, *, built_in
 
 def _inspect(data: Data, built_in_model: bool) -> tuple[Scaling | None, list[str]]:
     notes, scaling = list(_unseen_classes(data)), None
-    if data.preprocessing["example_shape"] is None:  # The samples differ in shape.
-        return scaling, notes
     seen = {name: glimpse(part) for name, part in data.parts() if len(part)}
     inputs, targets = seen["train"]
     # From an image to an image, a model may add its input to its output, so both must keep their scale.
     is_image_to_image = data.task in ("regression", "restoration") and targets.size >= inputs.size > len(inputs)
-    if built_in_model and not is_image_to_image and are_pixels(inputs):
+    if built_in_model and not is_image_to_image and inputs.dtype.kind in "iu":
         scaling = fit_scaling(inputs)
         notes.append(
             f"The inputs are whole numbers from {inputs.min()} to {inputs.max()}. The built-in model gets them "
@@ -98,7 +100,8 @@ def findings(seen: dict[str, Glimpse]) -> Iterator[str]:
 
 
 def _magnitude(values: np.ndarray) -> float:
-    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
+    """The typical size, which neither a heavy tail nor a black background moves."""
+    return float(np.median(np.abs(values[values != 0].astype(np.float64)))) if values.any() else 0.0
 
 
 def _hashes(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -4,12 +4,10 @@ import re
 from pathlib import Path
 
 from exptrain.data.arrays import reading
-from exptrain.data.parts import PART_OF_NAME
+from exptrain.data.parts import parts_by_name
 from exptrain.errors import ConfigError, suggest
 
 AUTO = "auto"
-# Inside a file, `dev` has never marked a part, and saved runs must resume on the same rows.
-_PART_OF_WORD = {word: part for word, part in PART_OF_NAME.items() if word != "dev"}
 
 
 class ArrayNames:
@@ -17,6 +15,7 @@ class ArrayNames:
 
     def __init__(self, path: Path, names: list[str]) -> None:
         self.path, self.names = path, names
+        self._part_of_word = parts_by_name(word for name in names for word in _words(name))
 
     def find(self, key: str, name: str | None) -> str:
         """The one that `data.<key>` names, or else the only one with a usual name."""
@@ -24,7 +23,7 @@ class ArrayNames:
             if name is not None:
                 return reading.choose(self.names, key, name.strip("/"))
             usual = [own for own in self.names if role_of(own) == key]
-            usual = [own for own in usual if _part(own) in (None, "train")] or usual
+            usual = [own for own in usual if self._part(own) in (None, "train")] or usual
             if len(usual) != 1:
                 raise ConfigError(f"which {self.called} holds the {key}? Set data.{key}. {suggest('', self.names)}")
             return usual[0]
@@ -44,18 +43,17 @@ class ArrayNames:
 
     def _counterpart(self, name: str, part: str) -> str | None:
         def rest(name: str) -> list[str]:
-            return [word for word in _words(name) if word not in _PART_OF_WORD]
+            return [word for word in _words(name) if word not in self._part_of_word]
 
-        matches = [own for own in self.names if own != name and _part(own) == part and rest(own) == rest(name)]
+        matches = [own for own in self.names if own != name and self._part(own) == part and rest(own) == rest(name)]
         return matches[0] if len(matches) == 1 else None
+
+    def _part(self, name: str) -> str | None:
+        return next((part for word, part in self._part_of_word.items() if word in _words(name)), None)
 
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def _part(name: str) -> str | None:
-    return next((part for word, part in _PART_OF_WORD.items() if word in _words(name)), None)
 
 
 def role_of(name: str) -> str | None:

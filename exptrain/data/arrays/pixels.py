@@ -14,14 +14,9 @@ Scaling = dict[str, Any]
 _MOST_CHANNELS = 16
 
 
-def are_pixels(inputs: np.ndarray) -> bool:
-    """For a batch. A flat row of 64-bit numbers is more likely a row of a table."""
-    return inputs.dtype.kind in "iu" and (inputs.dtype.itemsize <= 2 or inputs.ndim > 2)
-
-
 def fit_scaling(inputs: np.ndarray) -> Scaling:
     shape = inputs.shape[1:]
-    channels_last = len(shape) == 3 and shape[2] <= _MOST_CHANNELS and shape[2] < shape[0]
+    channels_last = len(shape) == 3 and shape[2] <= _MOST_CHANNELS and shape[2] < min(shape[:2])
     channels = np.moveaxis(inputs, -1 if channels_last else 1, 0) if len(shape) == 3 else inputs[None]
     return {
         "mean": [float(values.mean()) for values in channels],

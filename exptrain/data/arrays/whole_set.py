@@ -15,6 +15,7 @@ from exptrain.data.parts import parts_in_names
 from exptrain.data.paths import Found
 from exptrain.data.split import Splitter
 from exptrain.errors import ConfigError
+from exptrain.system.wording import listed
 
 
 def is_whole_set(found: Found) -> bool:
@@ -110,10 +111,13 @@ def read_whole_set(
     cut = split.cut_by_class(len(first), None if encoded.codes is None else targets["train"], own=names)
     record = predictions.input_record(first.shape[1:], first.dtype.kind == "f", is_fixed=model_needs_sizes)
     told = "; ".join(f"{part}: {' and '.join(pair)}" for part, pair in names.items())
+    notes = [f"Each row is a sample. Inputs of shape {list(first.shape[1:])} and targets are the arrays {told}."]
+    if unused := [name for name in whole.names.names if not any(name in pair for pair in names.values())]:
+        notes.append(f"Arrays that are not used: {listed(unused)}.")
     return Data(
         *cut.of(sets["train"], val=sets.get("val"), test=sets.get("test")),
         task=encoded.task,
         classes=encoded.classes,
         preprocessing=record | {"whole_set": True},
-        notes=[f"Each row is a sample. Inputs of shape {list(first.shape[1:])} and targets are the arrays {told}."],
+        notes=notes,
     )

@@ -6,6 +6,7 @@ import h5py
 
 from exptrain.data.arrays.names import ArrayNames
 from exptrain.data.hdf5.rows import open_file
+from exptrain.data.parts import PART_OF_NAME
 
 _MOST_NAMES = 10_000
 
@@ -15,6 +16,8 @@ class DatasetNames(ArrayNames):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, [])
+        # Inside an HDF5 file, `dev` and `eval` mark no part: saved runs must resume on the same rows.
+        self._part_of_word = {word: part for word, part in PART_OF_NAME.items() if word != "dev"}
         with open_file(path) as file:
             self._visit(file, "", set())
 

@@ -33,7 +33,7 @@ def find_tables(path: str, key: str = "data.path", source: str | None = None, *,
     folder, names = find_files(path, key, source, subfolders=False)
     if given.exists() and not given.is_dir():
         return [given]
-    if given.is_dir() and not legacy:
+    if given.is_dir() and not legacy and not any(map(_may_be_table, names)):
         names += _in_subfolders(given)
     entries = sorted(
         file for name in names if (file := folder / name).is_file() and not file.name.startswith(_NO_TABLES)
@@ -42,10 +42,14 @@ def find_tables(path: str, key: str = "data.path", source: str | None = None, *,
         if not entries:
             raise ConfigError(f"{key}={path} matches no file.{advice}")
         return entries
-    for endings in (_TABLES if legacy else _TABLES + _JSON_LINES, _MAYBE_TABLES, ".json"):
-        if found := [entry for entry in entries if entry.name.lower().endswith(endings)]:
+    for endings in (_TABLES, _MAYBE_TABLES, _JSON_LINES, (".json",)):
+        if found := [entry for entry in entries if _may_be_table(entry.name, endings)]:
             return found
     raise ConfigError(f"{key}={path} holds no file that ends in {', '.join(_TABLES + _JSON_LINES)}.{advice}")
+
+
+def _may_be_table(name: str, endings: tuple[str, ...] = _TABLES + _MAYBE_TABLES + _JSON_LINES) -> bool:
+    return name.lower().endswith(endings) and name.lower() not in ("readme.txt", "license.txt")
 
 
 def _in_subfolders(folder: Path) -> list[str]:

@@ -4,9 +4,9 @@ Text is a number or a date only if the whole column, in all files, fits that rea
 Otherwise it is a category. A column that nearly fits is refused. A trained run reads by the saved kinds.
 """
 
+import dataclasses
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ Entry = dict[str, Any]
 """What a run saves of one column."""
 
 _ID_NAME = re.compile(r"(?i:id|idx|index|no\.?|nr\.?|row|#|unnamed:? \d+|__index_level_\d+__|.*[ _.]id)|.*[a-z]I[dD]")
-_FEW_NAMES = 20
+_FEW_NAMES, _FEW_CODES = 20, 10
 _RECURRING = 3
-_AS_PYTHON_WRITES = r"^-?(0|[1-9]\d*)([.,]00?|\.\d*[1-9])?$"
+_AS_PYTHON_WRITES = r"^-?(0|[1-9]\d*)([.,]0+|\.\d*[1-9])?$"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Parsed:
     """A column that has been read as one `kind`: `number`, `date` (as days) or `category`."""
 
@@ -36,6 +36,8 @@ class Parsed:
     unit: str = ""
     marks: frozenset[str] = frozenset()
     date_style: DateStyle | None = None
+    spelled: dict[float, str] | None = None
+    """For numbers that are labels, if Python would spell them otherwise."""
 
     @property
     def is_present(self) -> np.ndarray:
@@ -61,29 +63,34 @@ def parse(column: Column, kind: str | None = None, date_style: DateStyle | None 
 
 
 def _are_codes(numbers: Numbers) -> bool:
-    """A few whole numbers are codes if letters cling to them, as in 1A, or words recur beside them, as 5more does."""
+    """A few whole numbers are codes if letters cling to them, as in 1A, or words are about as common, as 5more is."""
     column = numbers.column
     if not numbers.unit and not numbers.bad.any():
         return False
     distinct = np.unique(numbers.values[~np.isnan(numbers.values)])
     if len(distinct) > _FEW_NAMES or (distinct % 1 != 0).any():
         return False
-    is_glued = numbers.unit.isalpha() and pc.any(pc.match_substring_regex(column.plain(), r"\d\pL")).as_py()
-    words = np.unique(column.codes[numbers.bad])
-    return bool(
-        is_glued
-        or (len(words) and numbers.bad.sum() >= _RECURRING * len(words) and 2 * len(distinct) < len(column.codes))
-    )
+    may_cling = numbers.unit.isalpha() and len(distinct) <= _FEW_CODES
+    if may_cling and pc.any(pc.match_substring_regex(column.plain(), r"\d\pL")).as_py():
+        return True
+    rows_a_word = numbers.bad.sum() / max(len(np.unique(column.codes[numbers.bad])), 1)
+    rows_a_number = np.count_nonzero(~np.isnan(numbers.values)) / max(len(distinct), 1)
+    return bool(rows_a_number > 2 and rows_a_word >= max(_RECURRING, rows_a_number / _RECURRING))
 
 
 def as_labels(parsed: Parsed) -> Parsed:
-    """Labels stay numbers only if that keeps their spelling, which it does not for 007, +1 or 36 months."""
+    """Labels such as 007, +1 or 36 months keep their spelling. They are texts if one file has both 07 and 7."""
     column = parsed.column
     if parsed.kind != "number":
         return parsed
     is_kept = flags(pc.match_substring_regex(column.spellings, _AS_PYTHON_WRITES)) | column.is_stored
     if not parsed.unit and is_kept[column.codes[parsed.is_present]].all():
         return parsed
+    rows = np.flatnonzero(parsed.is_present)
+    files, values = column.table.file_of_row[rows], parsed.values[rows]
+    if len(np.unique(values + 1j * files)) == len(np.unique(column.codes[rows] + 1j * files)):
+        firsts = rows[np.unique(values, return_index=True)[1]]
+        return dataclasses.replace(parsed, spelled={parsed.values[row]: column.cell(row) for row in firsts})
     labels = parse(column, "category")
     # Among texts, `-` is a label, and data.missing=[-9] does not cover -09.
     return labels if (labels.is_present == parsed.is_present).all() else parsed

@@ -25,6 +25,8 @@ def described(parsed: Parsed, role: str) -> ColumnReport:
         read = None
     elif parsed.texts:
         read = parsed.texts.labels[value][:_LONGEST_EXAMPLE]
+    elif parsed.spelled:
+        read = parsed.spelled[value]
     else:
         read = _as_date(round(value * DAY, -3)) if parsed.kind == "date" else f"{value:.15g}"
     return _report(parsed.column.name, role, kind, parsed.column.cell(row), read, int((~is_present).sum()))

@@ -17,7 +17,7 @@ from exptrain.system.wording import listed
 
 _MOST_CLASSES = 10_000
 _ROWS_A_CLASS = 5
-_NO_AND_YES = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("nein", "ja"), ("-1", "+1"))
+_NO_AND_YES = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("nein", "ja"))
 
 
 class TargetEncoder:
@@ -30,8 +30,12 @@ class TargetEncoder:
         entries = []
         for parsed in columns:
             entry: Entry = {"name": parsed.column.name, "kind": parsed.kind}
+            entry |= {"unit": parsed.unit} if parsed.unit else {}
             if task == "regression":
-                entry |= moments(parsed, training) | ({"unit": parsed.unit} if parsed.unit else {})
+                entry |= moments(parsed, training)
+            elif parsed.spelled:
+                values = _classes(parsed, task)
+                entry |= {"values": values, "classes": [parsed.spelled.get(value, str(value)) for value in values]}
             else:
                 entry["classes"] = _classes(parsed, task)
             entries.append(entry)
@@ -66,7 +70,7 @@ class TargetEncoder:
             if self.task == "regression":
                 encoded[:, index] = (parsed.values[rows] - entry["mean"]) / entry["deviation"]
             else:
-                encoded[:, index] = _places(parsed, entry["classes"])[rows]
+                encoded[:, index] = _places(parsed, entry.get("values", entry["classes"]))[rows]
         return encoded
 
     def as_tensor(self, encoded: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -80,11 +80,13 @@ class Times:
 def holds_dates(column: Column, numbers: np.ndarray | None, *, expected: bool = False) -> bool:
     """`numbers` are the column's values, if it holds numbers: then its name must say that they are dates.
 
-    Where dates are `expected`, any word that starts like a month is one, as Januar is. Elsewhere Junior is not.
+    A word that only starts like a month, as Januar and Junior do, is one beside a day and a year, or if `expected`.
     """
     if numbers is not None:
         return bool(_DATE_NAME.search(name_key(column.name))) and (_are_serials(numbers) or are_packed(column))
-    forms = [form if expected else form.replace(_MONTH, _ENGLISH_MONTH) for form in _FORMS[:-1]]
+    forms = [
+        form if expected or form.startswith(_WEEKDAY) else form.replace(_MONTH, _ENGLISH_MONTH) for form in _FORMS[:-1]
+    ]
     fields = _fields(_some_spellings(column), forms)
     is_date = np.any([_days(_in_order(fields, order))[1] for order in _ORDERS], axis=0) | _days(fields)[1]
     return bool(len(is_date) and is_date.mean() > 0.6)

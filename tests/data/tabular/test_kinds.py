@@ -27,6 +27,8 @@ def with_column(cells):
         (["2", "3", "4", "5more"], "category of 4"),
         (["1st", "2nd", "3rd"], "category of 3"),
         (["36 months", "60 months"], "number in months"),
+        ([f"{degrees}C" for degrees in range(10, 25)], "number in C"),
+        (["14. Januar 2020", "2. Februar 2020"], "date"),
         (["1.5kg", "2kg", "2.25kg"], "number in kg"),
         (["12 June 2020", "1 Sept 2021"], "date"),
     ],
@@ -49,11 +51,32 @@ def test_labels_come_back_as_they_were_written(labels):
     assert (data.task, sorted(data.classes)) == ("classification", sorted(labels))
 
 
-def test_labels_are_predicted_as_they_were_written():
-    with_column(["1A", "2A", "3A"])
-    answers = predicted(train(*SHORT, "data.targets=x"), "data.csv")
-    assert list(answers)[-3:] == ["p(1A)", "p(2A)", "p(3A)"]
-    assert set(answers.x) <= {"1A", "2A", "3A"}
+def test_a_label_that_two_files_spell_differently_is_one_class_in_the_order_of_its_number():
+    Path("parts").mkdir()
+    for name, labels in (("a", ["01", "02", "10"]), ("b", ["1", "2", "10"])):
+        saved(houses()[:30].assign(grade=labels * 10), f"parts/{name}.csv")
+    data = read_table("parts", ["grade"])
+    assert (data.classes, data.train.dataset.targets.tolist()) == (["01", "02", "10"], [0, 1, 2] * 20)
+    assert read_table(with_column(["1.1", "1.10", "1.2"]), ["x"], task="classification").classes == [
+        "1.1",
+        "1.10",
+        "1.2",
+    ]
+
+
+def test_a_rare_word_among_few_numbers_is_refused():
+    frame = houses(300).assign(count=[str(number % 19) for number in range(297)] + ["ERR"] * 3)
+    assert "row 299, column count: 'ERR'" in refused(read_table, saved(frame), ["count"])
+
+
+@pytest.mark.parametrize("labels", [["1A", "2A", "3A"], ["5%", "10%"]])
+def test_labels_are_predicted_as_they_were_written(labels):
+    with_column(labels)
+    answers = predicted(run := train(*SHORT, "data.targets=x"), "data.csv")
+    assert list(answers)[-len(labels) :] == [f"p({label})" for label in labels]
+    assert set(answers.x) <= set(labels)
+    assert cli.main(["resume", str(run.dir), "trainer.epochs=2"]) == 0
+    assert "Numbers, standardised: area, price." in run.summary["notes"]
 
 
 def test_a_full_stop_after_a_label_makes_no_further_class():

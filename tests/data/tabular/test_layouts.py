@@ -31,6 +31,7 @@ def test_a_row_of_data_is_never_taken_for_the_header(rows, target):
 
 def test_columns_that_pandas_numbered_have_a_header():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)))
+    frame[1] = np.where(frame[1] > 0, "up", "down")
     assert values_of(read_table(saved(frame), ["2"]), "0") == pytest.approx(frame[0].tolist())
 
 
@@ -51,6 +52,7 @@ def test_a_header_of_several_rows_as_pandas_writes_it(tickers, name):
         (["train.csv", "eval.csv"], [45, 20, 5]),
         (["train.csv", "eval.csv", "val.csv"], [50, 10, 20]),
         (["adult_train.csv", "adult_test.csv"], [45, 5, 20]),
+        (["2023/train.csv", "2024/test.csv"], [45, 5, 20]),
         (["train/part-0.csv", "test/part-0.csv"], [45, 5, 20]),
     ],
 )
@@ -58,7 +60,14 @@ def test_parts_by_name(names, expected):
     for name, frame in zip(names, (houses()[:50], houses()[50:70], houses()[70:]), strict=False):
         Path("parts", name).parent.mkdir(parents=True, exist_ok=True)
         saved(frame, f"parts/{name}")
-    assert sizes(read_table("parts")) == expected
+    assert sizes(read_table("parts/*/*" if "2023" in names[0] else "parts")) == expected
+
+
+@pytest.mark.parametrize("other", ["log.jsonl", "eval/predictions.csv", "train/copy.csv", "README.txt"])
+def test_other_files_beside_a_table_are_not_read(other):
+    Path("folder", other).parent.mkdir(parents=True)
+    Path("folder", other).write_text('{"step": 1}')
+    assert sizes(read_table(Path(saved(houses(), "folder/data.csv")).parent)) == [64, 8, 8]
 
 
 @pytest.mark.parametrize("unlabel", [lambda frame: frame.drop(columns="price"), lambda frame: frame.assign(price="")])
