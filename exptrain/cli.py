@@ -19,7 +19,6 @@ from exptrain.system.wording import counted
 
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
-
   exptrain [-m] [KEY=VALUE ...]         train one run, or with -m a sweep
   exptrain init DIR                     write a small project of your own
   exptrain check [KEY=VALUE ...]        compare a few steps with plain PyTorch

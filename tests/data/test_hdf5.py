@@ -1,6 +1,7 @@
 import tracemalloc
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -130,7 +131,11 @@ def test_bad_data_is_named(datasets, keys, said):
 
 def test_damage_is_named_before_training_or_when_it_is_met():
     write(datasets={"X": with_nan(X), "Y": Y})
-    with pytest.raises(TrainingError, match="row 700 of X"):
+    assert "row 700 of X" in refusal(*ON_DISK)
+    with (
+        mock.patch("exptrain.data.arrays.inspection._MOST_ROWS", 16),
+        pytest.raises(TrainingError, match="row 700 of X"),
+    ):
         train(*ON_DISK)
     Path("a.h5").write_bytes(Path("a.h5").read_bytes()[:-100])
     assert "a.h5 is damaged" in refusal(*ON_DISK)

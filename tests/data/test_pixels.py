@@ -31,7 +31,7 @@ def write_npz(x, y):
 
 
 @pytest.mark.parametrize("write", [write_hdf5, write_npz])
-@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
 @pytest.mark.parametrize("channels", [1, 3], ids=["first", "last"])
 def test_pixels_are_standardised_by_channel_for_built_in_models_alone(write, dtype, channels):
     images = (np.random.default_rng(0).integers(0, 80, (40, 3, 6, 6)) * [[[1]], [[2]], [[3]]]).astype(dtype)

@@ -46,13 +46,15 @@ def _inspect(data: Data, built_in_model: bool) -> tuple[Scaling | None, list[str
     inputs, targets = seen["train"]
     # From an image to an image, a model may add its input to its output, so both must keep their scale.
     is_image_to_image = data.task in ("regression", "restoration") and targets.size >= inputs.size > len(inputs)
-    if built_in_model and not is_image_to_image and inputs.dtype.kind in "iu":
+    is_large = _magnitude(inputs) > _LARGE
+    are_counts = inputs.dtype.kind in "iu" or (is_large and not (inputs % 1).any())
+    if built_in_model and not is_image_to_image and are_counts:
         scaling = fit_scaling(inputs)
         notes.append(
-            f"The inputs are whole numbers from {inputs.min()} to {inputs.max()}. The built-in model gets them "
+            f"The inputs are whole numbers from {inputs.min():.0f} to {inputs.max():.0f}. The built-in model gets them "
             f"standardised{', with the channels first' * scaling['channels_last']}."
         )
-    elif built_in_model and _magnitude(inputs) > _LARGE:
+    elif built_in_model and is_large:
         notes.append(
             f"The inputs reach {np.abs(inputs).max():.4g} and are not scaled. Models learn best from values near 1."
         )

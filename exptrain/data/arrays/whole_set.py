@@ -110,7 +110,7 @@ def read_whole_set(
     sets = {part: Tensors(torch.from_numpy(inputs[part]), torch.from_numpy(targets[part])) for part in names}
     cut = split.cut_by_class(len(first), None if encoded.codes is None else targets["train"], own=names)
     record = predictions.input_record(first.shape[1:], first.dtype.kind == "f", is_fixed=model_needs_sizes)
-    told = "; ".join(f"{part}: {' and '.join(pair)}" for part, pair in names.items())
+    told = "; ".join(f"{' and '.join(pair)} ({part})" for part, pair in names.items())
     notes = [f"Each row is a sample. Inputs of shape {list(first.shape[1:])} and targets are the arrays {told}."]
     if unused := [name for name in whole.names.names if not any(name in pair for pair in names.values())]:
         notes.append(f"Arrays that are not used: {listed(unused)}.")

@@ -101,7 +101,7 @@ def read(
     groups = Groups.of_sizes(stems, np.diff(first.starts).tolist())
     labels = None if encoded.codes is None else encoded.codes[: len(first)]
     cut = split.cut_by_class(len(first), labels, own=pairs, groups=groups)
-    told = "; ".join(f"{part}: {own.name} and {other.name}" for part, (own, other) in pairs.items())
+    told = "; ".join(f"{own.name} and {other.name} ({part})" for part, (own, other) in pairs.items())
     notes.append(f"Inputs of shape {shape} and targets are the data sets {told}.")
     data = Data(
         *cut.of(datasets["train"], val=datasets.get("val"), test=datasets.get("test")),

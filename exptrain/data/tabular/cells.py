@@ -191,7 +191,10 @@ class Table:
             places = [place for place in places if sheet.names[place] == tidy(name)] or places
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places)
-            raise ConfigError(f"{sheet.file}: the columns {numbers} are both called {name}. Rename one.")
+            raise ConfigError(
+                f"{sheet.file}: the columns {numbers} are {'both' if len(places) == 2 else 'all'} called {name}. "
+                "Rename them, or name the others in data.inputs."
+            )
         if not places:
             hints = " ".join([suggest(name, sheet.names), *sheet.notes])
             if name.isdecimal() and self.options.header is None and sheet.separator:

@@ -14,7 +14,7 @@ from exptrain.errors import ConfigError
 
 _SEPARATORS = "\t;|, "
 """Where two fit equally, the first wins: commas and spaces also occur inside cells."""
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": " "}
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "spaces": "  "}
 _LONGEST_LINE = 1 << 24
 
 
@@ -53,7 +53,9 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
 def _rows(
     path: Path | str, lines: Iterable[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL
 ) -> Iterator[NumberedRow]:
-    if separator == " ":
+    if separator == "  ":
+        lines, separator = (re.sub("  +", "\t", line.strip(" \n")) + "\n" for line in lines), "\t"
+    elif separator == " ":
         lines = (line.strip(" \n") + "\n" for line in lines)
     else:
         padded = re.compile(f'" +(?={re.escape(separator)}|$)')

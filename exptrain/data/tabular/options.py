@@ -28,7 +28,7 @@ class FileOptions:
     """How the files are read. What is None is found from each file's content."""
 
     missing: Names = None
-    separator: Annotated[str, Field(pattern=r'^([^"\r\n]|tab|space|\\t)$')] | None = None
+    separator: Annotated[str, Field(pattern=r'^([^"\r\n]|tab|spaces?|\\t)$')] | None = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     encoding: str | None = None
@@ -51,4 +51,5 @@ def tidy(text: str) -> str:
 
 
 def name_key(name: str) -> str:
-    return tidy(name).casefold()
+    key = tidy(name).casefold()
+    return key[1:-1] if len(key) > 2 and key[0] == key[-1] == "'" else key

@@ -39,13 +39,17 @@ def described_times(table: Table, names: Sequence[str], times: Times, row: int, 
 
 
 def whole_report(table: Table, groups: Sequence[str], found: Iterable[ColumnReport]) -> list[ColumnReport]:
-    """All the table's columns, by role. One that has two roles, as a series' target does, is listed once."""
+    """All the table's columns, by role and then in its order. One that has two roles, as a series' target does, is listed once."""
     by_name: dict[str, ColumnReport] = {}
     for one in (*found, *(described(parse(table.column(name), "category"), "group") for name in groups)):
         first = by_name.setdefault(one["name"], one)
         first["role"] += f", {one['role']}" * (first is not one)
     unused = [_report(name, "unused", None, None, None, None) for name in table.names if name not in by_name]
-    return sorted([*by_name.values(), *unused], key=lambda one: _ORDER.index(one["role"].partition(",")[0]))
+    places = {name: place for place, name in enumerate(table.names)}
+    return sorted(
+        [*by_name.values(), *unused],
+        key=lambda one: (_ORDER.index(one["role"].partition(",")[0]), places.get(one["name"], 0)),
+    )
 
 
 def _report(

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import statistics
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -91,14 +92,18 @@ def sheet_of(
         raise ConfigError(f"data.header={options.header}, but that row of {file} is empty.")
     names, body = [tidy(cell) for cell in header], sample[place + 1 :]
     if options.header == 0:
-        names, body = [str(index + 1) for index in range(max(_used(cells) for _, cells in sample))], sample
+        names = [str(index + 1) for index in range(max(_used(cells) for _, cells in sample))]
+        usual = statistics.median_low(len(cells) for _, cells in sample) if separator else 0
+        place = next(place for place, (_, cells) in enumerate(sample) if len(cells) >= min(usual, len(names)))
+        number, body = sample[place][0], sample[place:]
     elif options.header is None and not matches and are_numbers(names):
         raise _no_header(file, number, "holds numbers, not names")
     sheet = Sheet(file, names, [], np.empty(0), separator)
     if levels > 1:
         sheet.notes.append(f"{file}: the first {levels} rows are one header.")
     if place:
-        sheet.notes.append(f"{file}: the header is row {number}; what is above it is left out.")
+        start_of = "the table starts at" if options.header == 0 else "the header is"
+        sheet.notes.append(f"{file}: {start_of} row {number}; what is above it is left out.")
     if options.header != 0 and holds_units(body, options):
         sheet.notes.append(f"{file}: row {body.pop(0)[0]} holds units, and is left out.")
     fill(sheet, itertools.chain(body, rows))
@@ -159,6 +164,8 @@ def _ragged(sheet: Sheet, number: int, cells: list[str]) -> ConfigError:
     return ConfigError(
         f"{sheet.file}, row {number} has {len(cells)} cells, but the header has {len(sheet.names)}. Mend the row, "
         "or set data.separator or data.header if they were misjudged."
+        + " With data.separator=spaces, it takes two spaces to end a cell."
+        * (sheet.separator == " ")
     )
 
 

@@ -47,6 +47,7 @@ _FORMS = (
 )
 _ORDERS = ("dmy", "mdy", "ymd")
 _UNITS = {"year": "y|yr|yyyy", "month": "mo|mon", "day": "d|dd", "hour": "h|hr|hh", "minute": "min", "second": "s|sec"}
+_QUARTER = re.compile("quarters?|qtr|q|quartal|trimestre")
 _CLOCK_UNITS = {"hour": (3600, 24), "minute": (60, 59), "second": (1, 60)}
 _DATE_NAME = re.compile(r"(?<![a-z])(date|datum|datetime|timestamp)(?![a-z])")
 _SPREADSHEET_1970 = 25_569
@@ -134,6 +135,8 @@ def read_times(columns: Sequence[Column], usual: DateStyle | None = None) -> Tim
 
 def _unit_of(column: Column) -> str:
     key = name_key(column.name)
+    if _QUARTER.fullmatch(key) and not column.table.legacy:
+        return "month"
     return next((unit for unit, short in _UNITS.items() if re.fullmatch(f"{unit}s?|{short}", key)), "")
 
 
@@ -265,13 +268,23 @@ def _from_parts(parts: dict[str, Column], usual: DateStyle) -> Times:
     for unit, most in (("year", 9999), ("month", 12), ("day", 31)):
         if column := parts.get(unit):
             numbers = read_numbers(column)
-            values, bad = numbers.values, numbers.bad
-            if unit == "month" and bad.any():
+            unit_name, values, bad = unit, numbers.values, numbers.bad
+            if unit == "month" and _QUARTER.fullmatch(name_key(column.name)) and not column.table.legacy:
+                quarters = _fields(pc.utf8_lower(column.plain()), [r"q?(?P<month>[1-4])(?:\.0)?"]).get("month")
+                months = -1 if quarters is None else 3 * quarters[column.codes] - 2
+                unit_name, values, bad = (
+                    "quarter",
+                    np.where(np.isnan(values) & ~bad, np.nan, months),
+                    np.zeros_like(bad),
+                )
+            elif unit == "month" and bad.any():
                 named = _fields(pc.utf8_lower(column.plain()), [_MONTH]).get("month", np.full(len(values), -1))
                 values, bad = np.where(bad, named[column.codes], values), np.zeros_like(bad)
             known &= ~np.isnan(values)
             values = np.nan_to_num(values, nan=1)
-            column.refuse(bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit}.")
+            column.refuse(
+                bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit_name}."
+            )
             fields[unit] = values.astype(np.int64)
     days, valid = _days({"month": np.ones_like(fields["year"])} | fields)
     parts.get("day", parts["year"]).refuse(known & ~valid, "is no day of that month.")

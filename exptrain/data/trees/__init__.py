@@ -118,7 +118,7 @@ def read_queries(
 
 def _majority_class(forests: dict[str, Forest], roots: dict[str, Tensor], cut: Cut) -> dict[str, dict[str, float]]:
     """Of the roots. Each file numbers its labels by itself."""
-    labels = {part: np.array(forests[part].labels)[roots[part].numpy()] for part in forests}
+    labels = {part: np.array(list(forests[part].labels))[roots[part].numpy()] for part in forests}
     held_out = (labels.get(part, labels["train"][getattr(cut, part).numpy()]) for part in ("test", "val"))
     if (scored := next(filter(len, held_out), None)) is None or not len(cut.train):
         return {}

@@ -29,6 +29,28 @@ def test_a_row_of_data_is_never_taken_for_the_header(rows, target):
     assert (sum(sizes(data)), shown(data, target)["read"]) == (30, "0.25")
 
 
+def test_a_title_above_rows_without_a_header_is_left_out():
+    Path("rows.csv").write_text("30,counts\n" + "".join(f"{n},{n % 7},{n}.5\n" for n in range(30)))
+    assert values_of(data := read_table("rows.csv", ["3"], header=0), "1") == pytest.approx(list(range(30)))
+    assert "rows.csv: the table starts at row 2; what is above it is left out." in data.notes
+
+
+def test_aligned_columns_under_quoted_names():
+    rows = [f"{n:4}   {['12-15 years', '< 12 years'][n % 2]:>11}   {n}.5\n" for n in range(30)]
+    Path("rows.dat").write_text(" 'n'      'school'   'price'\n" + "".join(rows))
+    assert "data.separator=spaces" in refused(read_table, "rows.dat")
+    assert shown(read_table("rows.dat", separator="spaces"), "'school'")["read"] == "12-15 years"
+
+
+@pytest.mark.parametrize("spell", ["{}".format, "Q{}".format])
+def test_a_column_of_quarters(spell):
+    frame = loads(sites=["north"], start="2000-01-01", freq="QS")
+    apart = frame.assign(year=frame.time.dt.year, quarter=frame.time.dt.quarter.map(spell)).drop(columns="time")
+    data = read_series(saved(apart, "apart.csv"), time=["quarter", "year"])
+    torch.testing.assert_close(samples(data), samples(read_series(saved(frame))))
+    assert "steps of 3 months" in data.notes[0]
+
+
 def test_columns_that_pandas_numbered_have_a_header():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)))
     frame[1] = np.where(frame[1] > 0, "up", "down")
