@@ -40,5 +40,5 @@ def _located(source: str, beside: Path) -> Path | None:
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(beside)).split(os.pathsep)
     given = Path(source)
     relative = Path(given.name) if given.is_absolute() else given
-    places = [Path(folder, relative) for folder in (*filter(None, prefixes), beside, ".")]
+    places = [Path(folder, relative) for folder in (*filter(None, prefixes), str(beside), ".")]
     return next(filter(Path.is_file, [given] * given.is_absolute() + places), None)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -89,6 +90,8 @@ def _sniff(lines: list[str], wanted: Collection[str], options: FileOptions) -> s
         if place and not matches and options.header is None and are_numbers(sample[place][1]):
             return False, 0, 0.0  # One column with decimal commas, whose name would pass for a title.
         width = len(sample[place][1])
+        if options.header == 0 and width > 1:  # The first row may be a title.
+            width = max(width, statistics.median_low(len(cells) for _, cells in sample))
         fit = sum(len(cells) == width for _, cells in sample) / len(sample)
         return width > 1 and (fit > 0.5 or (matches > 0 and separator != " ")), matches, fit
 

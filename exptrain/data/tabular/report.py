@@ -39,7 +39,7 @@ def described_times(table: Table, names: Sequence[str], times: Times, row: int, 
 
 
 def whole_report(table: Table, groups: Sequence[str], found: Iterable[ColumnReport]) -> list[ColumnReport]:
-    """All the table's columns, by role and then in its order. One that has two roles, as a series' target does, is listed once."""
+    """All the table's columns, by role. One that has two roles, as a series' target does, is listed once."""
     by_name: dict[str, ColumnReport] = {}
     for one in (*found, *(described(parse(table.column(name), "category"), "group") for name in groups)):
         first = by_name.setdefault(one["name"], one)

@@ -70,7 +70,7 @@ class TargetEncoder:
             if self.task == "regression":
                 encoded[:, index] = (parsed.values[rows] - entry["mean"]) / entry["deviation"]
             else:
-                encoded[:, index] = _places(parsed, entry.get("values", entry["classes"]))[rows]
+                encoded[:, index] = _places(parsed, entry.get("values") or entry["classes"])[rows]
         return encoded
 
     def as_tensor(self, encoded: np.ndarray, dtype: torch.dtype) -> Tensor:
