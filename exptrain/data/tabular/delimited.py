@@ -1,6 +1,7 @@
 """CSV and similar text files: finding the separator, and reading the rows."""
 
 import csv
+import io
 import itertools
 import re
 import statistics
@@ -16,7 +17,8 @@ from exptrain.errors import ConfigError
 _SEPARATORS = "\t;|, "
 """Where two fit equally, the first wins: commas and spaces also occur inside cells."""
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": " ", "spaces": "  "}
-_LONGEST_LINE = 1 << 24
+_LONGEST_LINE, _BLOCK = 1 << 24, 1 << 16
+_FENCE = re.compile("^```.*", re.MULTILINE)
 
 
 class _BadQuote(ConfigError):
@@ -43,12 +45,19 @@ def read_delimited(path: Path, file: IO[str], wanted: Collection[str], options: 
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-        if len(line) == _LONGEST_LINE:
-            raise ConfigError(f"{path}, row {number} is longer than {_LONGEST_LINE:,} characters. Is this a table?")
-        if number == 1:
-            line = line.removeprefix("\ufeff")
-        yield "\n" if line.startswith("```") else line.replace("\0", "")
+    """Tidied a block at a time, since a Python step for each line would take as long as parsing it."""
+
+    def blocks() -> Iterator[str]:
+        number = 1
+        while block := file.read(_BLOCK):
+            block, rest = block.removeprefix("\ufeff" * (number == 1)), file.readline(_LONGEST_LINE)
+            number += block.count("\n")
+            if len(rest) == _LONGEST_LINE:
+                raise ConfigError(f"{path}, row {number} is longer than {_LONGEST_LINE:,} characters. Is this a table?")
+            number, block = number + 1, block + rest
+            yield (_FENCE.sub("", block) if "```" in block else block).replace("\0", "")
+
+    return itertools.chain.from_iterable(map(io.StringIO, blocks()))
 
 
 def _rows(

@@ -24,7 +24,8 @@ from exptrain.errors import ConfigError
 
 SAMPLE_ROWS = 300
 MOST_COLUMNS = 50_000
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS, _CHUNK_CELLS = 512, 200_000
+"""More rows than these would leave the processor's cache, and wake the garbage collector."""
 _MOST_FOOTNOTES = 20
 _TOTAL = re.compile(r"((grand )?totals?|totale|sum|summe|gesamt|average|mean):?")
 
@@ -131,8 +132,8 @@ def fill(sheet: Sheet, rows: Iterator[NumberedRow]) -> None:
     numbers: list[np.ndarray] = []
     footnotes: list[NumberedRow] = []
 
-    def fitted() -> Iterator[NumberedRow]:
-        for row in rows:
+    def fitted(chunk: list[NumberedRow]) -> Iterator[NumberedRow]:
+        for row in chunk:
             number, cells = row
             if len(cells) != width or footnotes:
                 if len(cells) == 1 < least and len(footnotes) < _MOST_FOOTNOTES:
@@ -143,10 +144,12 @@ def fill(sheet: Sheet, rows: Iterator[NumberedRow]) -> None:
                 row = number, (cells + [""] * width)[:width]
             yield row
 
-    whole = fitted()
-    while chunk := list(itertools.islice(whole, max(_CHUNK_ROWS * 100 // max(width, 100), 64))):
+    while chunk := list(itertools.islice(rows, min(max(_CHUNK_CELLS // max(width, 1), 64), _CHUNK_ROWS))):
+        is_regular = not footnotes and {len(cells) for _, cells in chunk} == {width}
+        if not is_regular and not (chunk := list(fitted(chunk))):
+            continue
         numbers.append(np.array([row[0] for row in chunk]))
-        for place, cells in enumerate(zip(*(row[1] for row in chunk), strict=True)):
+        for place, cells in enumerate(zip(*[row[1] for row in chunk], strict=True)):
             chunks[place].append(pa.array(cells, pa.large_string()))
             if not sheet.separator:
                 stored[place].append(np.array([type(cell) is StoredNumber for cell in cells]))
