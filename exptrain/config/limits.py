@@ -29,12 +29,15 @@ class _Node:
     levels: int = 0
 
 
-def check_yaml(path: Path) -> None:
-    """Follows the parser's events, and expands nothing. Mistakes of syntax are left to the real loader."""
+def check_yaml(path: Path, loader: Any = yaml.SafeLoader) -> None:
+    """Follows the parser's events, and expands nothing. Mistakes of syntax are left to the real loader.
+
+    `loader` must parse as that one does. The default is OmegaConf's parser, and libyaml's accepts other files.
+    """
     unclosed, repeated = [_Node(None)], 0.0
     anchors: dict[str | None, _Node] = {}
     with contextlib.suppress(yaml.YAMLError), path.open("rb") as file:
-        for event in yaml.parse(file, yaml.SafeLoader):  # OmegaConf's parser. libyaml's accepts other files.
+        for event in yaml.parse(file, loader):
             if isinstance(event, yaml.CollectionStartEvent):
                 unclosed.append(_Node(event.anchor, levels=1))
                 node = _Node(event.anchor, values=float("inf"))  # Until it ends, an alias of it lies inside it.

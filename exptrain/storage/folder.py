@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -149,9 +149,17 @@ class RunFolder(Folder):
             file.truncate(max((end for _, end in self.metrics()), default=0))
 
     def config(self) -> dict[str, Any]:
+        return self._config(lambda file: OmegaConf.to_container(OmegaConf.load(file)), yaml.SafeLoader)
+
+    def config_to_compare(self) -> dict[str, Any]:
+        """Far quicker than `config`, but a number that was edited to read `1e-3` stays text."""
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        return self._config(lambda file: yaml.load(file.read_bytes(), loader), loader)
+
+    def _config(self, load: Callable[[Path], Any], loader: Any) -> dict[str, Any]:
         try:
-            check_yaml(self.path / "config.yaml")
-            return dict(OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml")))  # type: ignore[arg-type]
+            check_yaml(self.path / "config.yaml", loader)
+            return dict(load(self.path / "config.yaml"))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise ConfigError(f"Cannot read {self.path / 'config.yaml'}: {error}") from None
 

@@ -1,9 +1,11 @@
 """Ranks runs by validation, finds the settings in which they differ, and averages over seeds and folds."""
 
+import functools
 import math
 import os
 import statistics
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from exptrain.config.packaged import implied_by
 from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
+from exptrain.sweep.differences import Difference, Repeats, differences_from_first
+from exptrain.sweep.effects import Effect, effect_of
 from exptrain.sweep.plans import name_of
 
 _REPEATS = ("seed", "split.seed", "split.fold")
@@ -54,6 +58,14 @@ class Group:
         values = [value for entry in self.entries if (value := entry.value(column)) is not None]
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
+    def repeats(self, column: str) -> Repeats:
+        """A run that was trained twice with one seed counts once, since its copy says nothing of the noise."""
+        found: dict[Hashable, list[float]] = {}
+        for entry in self.entries:
+            if (value := entry.value(column)) is not None:
+                found.setdefault(tuple(str(entry.settings.get(key)) for key in _REPEATS), []).append(value)
+        return {repeat: statistics.fmean(values) for repeat, values in found.items()}
+
 
 class Comparison:
     def __init__(self, folders: list[RunFolder]) -> None:
@@ -86,9 +98,31 @@ class Comparison:
         """The best run of the best settings, if any run was validated."""
         return next((e for group in self.groups for e in group.entries if e.value(self.metric) is not None), None)
 
+    @functools.cached_property
+    def differences(self) -> list[Difference]:
+        """For the leading groups: those that finished and were validated, if there are several."""
+        rows = [group.repeats(self.metric) for group in self._scored()]
+        return differences_from_first(rows) if len(rows) > 1 else []
+
+    def ranks(self) -> list[int]:
+        """Groups that tie exactly share their rank."""
+        firsts: dict[float, int] = {}
+        tied = [firsts.setdefault(difference.value, rank) for rank, difference in enumerate(self.differences, 1)]
+        return [*tied, *range(len(tied) + 1, len(self.groups) + 1)]
+
+    def effects(self) -> dict[str, Effect]:
+        """The keys that mattered most come first."""
+        groups = self._scored()
+        means = [statistics.fmean(group.repeats(self.metric).values()) for group in groups]
+        found = ((key, effect_of([group.settings[key] for group in groups], means)) for key in self.keys)
+        return dict(sorted(((key, effect) for key, effect in found if effect), key=lambda pair: -pair[1].share))
+
     def columns(self) -> list[str]:
         names = (f"{part}/{name}" for part in ("val", "test") for entry in self.entries for name in entry.summary[part])
         return [*dict.fromkeys([self.metric, *names]), "seconds", "samples_per_s"]
+
+    def _scored(self) -> list[Group]:
+        return [group for group in self.groups if group.status == "finished" and group.repeats(self.metric)]
 
     def _place(self, status: str, value: float | None) -> tuple[bool, float]:
         return status != "finished", math.inf if value is None else self._sign * value
@@ -119,7 +153,7 @@ def _note_differences(entries: list[Entry]) -> None:
     """Finds the keys that differ and that some run set itself. An option's own defaults do not count."""
     flat, chosen = [], set(GROUPS)
     for entry in entries:
-        config = entry.folder.config()
+        config = entry.folder.config_to_compare()
         choices, _ = config.pop("choices"), config.pop("tracking")
         values, implied = dict(flatten(config)), implied_by(choices)
         chosen |= {
@@ -127,9 +161,10 @@ def _note_differences(entries: list[Entry]) -> None:
         }
         flat.append({group: choices.get(group) for group in GROUPS} | values)
 
+    options = [str([values[group] for group in GROUPS]) for values in flat]
+
     def differs(key: str) -> bool:
         """Compares only runs whose options can have the key: `model=mlp` does not differ in a key of `model=cnn`."""
-        options = [str([values[group] for group in GROUPS]) for values in flat]
         owners = {option for option, values in zip(options, flat, strict=True) if key in values}
         return len({str(values.get(key)) for option, values in zip(options, flat, strict=True) if option in owners}) > 1
 

@@ -2,9 +2,12 @@
 
 import csv
 import io
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -13,11 +16,14 @@ from exptrain.errors import ConfigError
 from exptrain.run.terminal import Screen, short_path
 from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison, Group, find_runs
+from exptrain.sweep.differences import Difference
+from exptrain.sweep.findings import what_is_known
 from exptrain.sweep.plans import name_of, short_keys
 from exptrain.system.files import as_json, as_text, write_atomically
 from exptrain.system.wording import counted
 
 _MOST_ROWS, _MOST_CURVES, _WIDE = 40, 10, 400
+_DIFFERENCE_TITLES = ("from best", "from best margin")
 
 
 def compare_folders(paths: list[str], *, as_list: bool, output: Path | None) -> None:
@@ -34,6 +40,8 @@ def report(comparison: Comparison, folder: Path, screen: Screen) -> None:
     # Wider than the terminal if need be: a number that is cut short misleads.
     screen.width = max(screen.width, screen.measure(table, options=screen.options.update_width(_WIDE)).maximum)
     screen.print(table)
+    for label, line in what_is_known(comparison):
+        screen.row(label, line)
     if best := comparison.best:
         screen.row("best", f"{best.name}: {short_path(best.folder.path / 'best.pt')}", "bold green")
     if cut_short := sum(entry.summary.get("stopped_by") == "max_time" for entry in comparison.entries):
@@ -58,13 +66,28 @@ def _table(comparison: Comparison) -> Table:
     table = Table(box=box.SIMPLE_HEAD, caption=f"and {more} more in the CSV file" if more > 0 else None)
     for title in ("#", *short_keys(comparison.keys).values(), "runs", *["status"] * has_status):
         table.add_column(Text(title))
-    for title in columns:
+    has_differences = bool(comparison.differences)
+    for title in (columns[0], *["from best"] * has_differences, *columns[1:]):
         table.add_column(Text(title.replace("_per_", "/")), justify="right")
-    for place, group in enumerate(comparison.groups[:_MOST_ROWS], 1):
+    for place, (rank, group, difference) in enumerate(_ranked(comparison)[:_MOST_ROWS]):
         settings = ("" if value is None else value for value in group.settings.values())
-        cells = place, *settings, len(group.entries), *[group.status] * has_status, *(_cell(group, c) for c in columns)
+        monitored, *others = (_cell(group, column) for column in columns)
+        from_best = _from_best(difference) if place and difference else ""
+        results = monitored, *[from_best] * has_differences, *others
+        cells = rank, *settings, len(group.entries), *[group.status] * has_status, *results
         table.add_row(*(Text(str(cell)) for cell in cells))
     return table
+
+
+def _ranked(comparison: Comparison) -> list[tuple[int, Group, Difference | None]]:
+    return list(itertools.zip_longest(comparison.ranks(), comparison.groups, comparison.differences))
+
+
+def _from_best(difference: Difference) -> str:
+    if not difference.value:
+        return "tie"
+    margin = "" if difference.margin is None else f" ± {difference.margin:#.2g}"
+    return "~ " * difference.may_be_noise + f"{difference.value:+#.2g}{margin}"
 
 
 def _cell(group: Group, column: str) -> str:
@@ -79,11 +102,12 @@ def _cell(group: Group, column: str) -> str:
 def _csv(comparison: Comparison) -> bytes:
     columns, text = comparison.columns(), io.StringIO()
     titles = (title for column in columns for title in (column, f"{column} deviation"))
-    rows: list[list[Any]] = [["rank", *comparison.keys, "runs", "status", *titles, "best dir"]]
-    for place, group in enumerate(comparison.groups, 1):
+    rows: list[list[Any]] = [["rank", *comparison.keys, "runs", "status", *titles, "best dir", *_DIFFERENCE_TITLES]]
+    for rank, group, difference in _ranked(comparison):
         values = (value for column in columns for value in group.mean_and_deviation(column))
         best_dir = str(group.entries[0].folder.path)
-        rows.append([place, *group.settings.values(), len(group.entries), group.status, *values, best_dir])
+        from_best = [difference.value, difference.margin] if difference else [None, None]
+        rows.append([rank, *group.settings.values(), len(group.entries), group.status, *values, best_dir, *from_best])
     csv.writer(text).writerows([as_text(cell) for cell in row] for row in rows)
     return text.getvalue().encode()
 
@@ -94,15 +118,15 @@ def _picture(comparison: Comparison) -> bytes:
 
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
-    for place, group in enumerate(comparison.groups):
-        style = {"color": f"C{place}", "zorder": 3} if place < _MOST_CURVES else {"color": "0.85"}
-        for index, entry in enumerate(group.entries):
-            rows = (row for row, _ in entry.folder.metrics() if row.get(comparison.metric) is not None)
-            points = [(row["time"], row[comparison.metric]) for row in rows]
-            name = name_of({key: value for key, value in group.settings.items() if value is not None}) or "all"
-            label = name[:60].replace("$", r"\$") if not index and place < _MOST_CURVES else None
-            if points:
-                axes.plot(*zip(*points, strict=True), ".-", linewidth=1, markersize=3, label=label, **style)
+    for place, group in enumerate(comparison.groups[:_MOST_CURVES]):
+        name = name_of({key: value for key, value in group.settings.items() if value is not None}) or "all"
+        for index, points in enumerate(_curves(group, comparison.metric)):
+            label = None if index else name[:60].replace("$", r"\$")
+            axes.plot(*points.T, f"C{place}.-", linewidth=1, markersize=3, label=label, zorder=3)
+    others = [points for group in comparison.groups[_MOST_CURVES:] for points in _curves(group, comparison.metric)]
+    if others:  # As one line with breaks, since a thousand lines take seconds to draw.
+        joined = np.concatenate([piece for points in others for piece in (points, [[np.nan, np.nan]])])
+        axes.plot(*joined.T, ".-", color="0.85", linewidth=1, markersize=3)
     axes.set(xlabel="seconds since the run's start", ylabel=comparison.metric.replace("$", r"\$"))
     axes.grid(alpha=0.3)
     if axes.get_legend_handles_labels()[0]:
@@ -110,3 +134,10 @@ def _picture(comparison: Comparison) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     return picture.getvalue()
+
+
+def _curves(group: Group, metric: str) -> Iterator[np.ndarray]:
+    """Each validated run's points: seconds, and the metric."""
+    for entry in group.entries:
+        if points := [(row["time"], row[metric]) for row, _ in entry.folder.metrics() if row.get(metric) is not None]:
+            yield np.array(points)

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import statistics
@@ -191,6 +192,16 @@ def test_a_search_prunes_weak_trials_and_resumes():
         else:
             assert (trial.state.name, trial.value) == ("COMPLETE", summary["best"]["value"])
     assert any(summary.get("pruned") and summary["epochs"] < 12 for summary in summaries)
+
+
+def test_with_one_seed_it_gives_the_command_that_adds_more():
+    output = finish(*SWEEP, "seed=4", "optimizer.lr=0.01,0.1")
+    words = shlex.split(output.partition("To measure it: exptrain ")[2].splitlines()[0])
+    assert words == [
+        *(word for word in SWEEP if word != "hydra.sweep.dir=sweep"),
+        "optimizer.lr=0.01,0.1",
+        "seed=0,1,2",
+    ]
 
 
 def test_hydras_own_launcher_and_keys():

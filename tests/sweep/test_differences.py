@@ -1,0 +1,85 @@
+"""What `compare` says of noise, and of each key."""
+
+import csv
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from exptrain import cli
+from exptrain.sweep.differences import differences_from_first
+from exptrain.sweep.effects import effect_of
+from tests.harness import own, train
+
+
+def by_seed(rows):
+    return [dict(enumerate(row)) for row in rows]
+
+
+def test_unlike_seeds_give_scipys_intervals():
+    rows = [np.random.default_rng(count).normal(count, 1, count) for count in (3, 4, 6)]
+    ours, theirs = differences_from_first(by_seed(rows)), stats.tukey_hsd(*rows).confidence_interval()
+    assert [one.value - one.margin for one in ours[1:]] == pytest.approx(theirs.low[1:, 0])
+    assert [one.value + one.margin for one in ours[1:]] == pytest.approx(theirs.high[1:, 0])
+
+
+def test_two_rows_with_the_same_seeds_give_the_paired_t_interval():
+    best, other = np.random.default_rng(0).normal(size=(2, 5)) + np.arange(5) * 100
+    ours = differences_from_first(by_seed([best, other]))[1]
+    expected = stats.ttest_rel(other, best).confidence_interval()
+    assert (ours.value - ours.margin, ours.value + ours.margin) == pytest.approx(tuple(expected), rel=1e-6)
+
+
+@pytest.mark.parametrize(("worse_by", "least", "most"), [(0, 0.02, 0.06), (3, 0.8, 1)])
+def test_how_often_a_loser_is_declared(worse_by, least, most, monkeypatch):
+    monkeypatch.setattr(stats.studentized_range, "ppf", functools.cache(stats.studentized_range.ppf))
+    random, declared = np.random.default_rng(0), 0
+    for _ in range(1000):
+        results = random.normal(size=(6, 5))
+        results[0] += worse_by
+        order = results.mean(1).argsort()
+        losers = [
+            row
+            for row, one in zip(order, differences_from_first(by_seed(results[order])), strict=True)
+            if not one.may_be_noise
+        ]
+        declared += 0 in losers if worse_by else bool(losers)
+    assert least <= declared / 1000 <= most
+
+
+def test_a_keys_share_of_the_variance_and_the_ranges_of_a_search():
+    results = [1, 2, 11, 12]
+    assert effect_of("aabb", results).share == pytest.approx(stats.pearsonr([0, 0, 1, 1], results).statistic ** 2)
+    assert effect_of("abab", results).means == {"a": 6, "b": 7}
+    assert effect_of([0.1, 0.2, 0.3, 0.4, 0.5, 0.6], range(6)).means == {
+        "0.1 to 0.2": 0.5,
+        "0.3 to 0.4": 2.5,
+        "0.5 to 0.6": 4.5,
+    }
+
+
+def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
+    run = train(*own(), "trainer.epochs=1")
+    config, summary = (run.dir / "config.yaml").read_text(), run.summary
+    losses = {1: [1.0, 1.2, 1.1], 2: [1.2, 1.1, 1.0], 3: [1.1, 1.3, 1.15], 4: [3.0, 3.1, 3.2]}
+    for epochs, of_seeds in losses.items():
+        for seed, loss in enumerate(of_seeds):
+            (folder := Path("runs", f"{epochs}-{seed}")).mkdir(parents=True)
+            edited = config.replace("  epochs: 1\n", f"  epochs: {epochs}\n").replace("\nseed: 0", f"\nseed: {seed}")
+            (folder / "config.yaml").write_text(edited)
+            (folder / "summary.json").write_text(json.dumps(summary | {"val": {"loss": loss}}))
+    assert cli.main(["compare", "runs"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for said in (
+        " tie ",
+        "~ +0.083 ±",
+        "0.10 +2.0 ±",
+        "2 rows (~, tie) cannot be told",
+        "epochs: mean val/loss from 1.100",
+    ):
+        assert said in shown
+    with Path("outputs/comparison.csv").open() as file:
+        assert [row["rank"] for row in csv.DictReader(file)] == ["1", "1", "3", "4"]
