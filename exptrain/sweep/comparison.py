@@ -15,12 +15,14 @@ from exptrain.config.packaged import implied_by
 from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
-from exptrain.sweep.differences import Difference, Repeats, differences_from_first
+from exptrain.sweep.differences import Difference, Repeats, differences_from_first, mean_of
 from exptrain.sweep.effects import Effect, effect_of
 from exptrain.sweep.plans import name_of
 
 _REPEATS = ("seed", "split.seed", "split.fold")
-_DEEPEST = 6
+_DEEPEST, _SHORT_LIST = 6, 12
+_DIVERGED = 1e150
+"""The square of a larger value would overflow."""
 
 
 @dataclass
@@ -43,7 +45,8 @@ class Entry:
 
     def value(self, column: str) -> float | None:
         part, _, name = column.partition("/")
-        return self.summary[part].get(name) if name else self.summary[part]  # type: ignore[no-any-return]
+        value: float | None = self.summary[part].get(name) if name else self.summary[part]
+        return value if value is not None and abs(value) < _DIVERGED else None
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Group:
 
     def mean_and_deviation(self, column: str) -> tuple[float | None, float | None]:
         values = [value for entry in self.entries if (value := entry.value(column)) is not None]
-        return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+        return mean_of(self.repeats(column)) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
     def repeats(self, column: str) -> Repeats:
         """A run that was trained twice with one seed counts once, since its copy says nothing of the noise."""
@@ -104,6 +107,15 @@ class Comparison:
         rows = [group.repeats(self.metric) for group in self._scored()]
         return differences_from_first(rows) if len(rows) > 1 else []
 
+    def ranks_with_lost_runs(self) -> list[int]:
+        """Of the compared groups in which a seed or fold failed, or ended without a number."""
+        lost = [
+            group.settings
+            for group in self.groups
+            if group.status == "failed" or any(entry.value(self.metric) is None for entry in group.entries)
+        ]
+        return [rank for rank, group in zip(self.ranks(), self._scored(), strict=False) if group.settings in lost]
+
     def ranks(self) -> list[int]:
         """Groups that tie exactly share their rank."""
         firsts: dict[float, int] = {}
@@ -113,8 +125,12 @@ class Comparison:
     def effects(self) -> dict[str, Effect]:
         """The keys that mattered most come first."""
         groups = self._scored()
-        means = [statistics.fmean(group.repeats(self.metric).values()) for group in groups]
-        found = ((key, effect_of([group.settings[key] for group in groups], means)) for key in self.keys)
+        means = [mean_of(group.repeats(self.metric)) for group in groups]
+        is_short_list = len(self.keys) == 1 and len(groups) <= _SHORT_LIST
+        found = (
+            (key, effect_of([group.settings[key] for group in groups], means, may_be_drawn=not is_short_list))
+            for key in self.keys
+        )
         return dict(sorted(((key, effect) for key, effect in found if effect), key=lambda pair: -pair[1].share))
 
     def columns(self) -> list[str]:

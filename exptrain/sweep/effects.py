@@ -18,28 +18,28 @@ class Effect:
     """Of the variance between the rows."""
 
 
-def effect_of(values: Sequence[Any], results: Sequence[float]) -> Effect | None:
-    """None if these rows all have the same value."""
+def effect_of(values: Sequence[Any], results: Sequence[float], *, may_be_drawn: bool = True) -> Effect | None:
+    """None if the rows do not tell. A search draws a value for each trial, which would seem to explain everything."""
+    levels = list(map(str, values))
+    if may_be_drawn and len(set(levels)) > max(len(levels) / 2, 2 * _RANGES - 1):
+        levels = _ranges(levels)
     by_level: dict[str, list[float]] = {}
-    for level, result in zip(_levels(values), results, strict=True):
+    for level, result in zip(levels, results, strict=True):
         by_level.setdefault(level, []).append(result)
-    if len(by_level) < 2:
+    if len(by_level) < 2 or len(set(results)) < 2:
         return None
     means, overall = {level: statistics.fmean(some) for level, some in by_level.items()}, statistics.fmean(results)
-    with np.errstate(all="ignore"):
-        explained = sum(len(some) * np.square(means[level] - overall) for level, some in by_level.items())
-        return Effect(means, float(np.nan_to_num(explained / np.square(np.subtract(results, overall)).sum())))
+    explained = sum(len(some) * (means[level] - overall) ** 2 for level, some in by_level.items())
+    return Effect(means, explained / (sum((result - overall) ** 2 for result in results) or 1.0))
 
 
-def _levels(values: Sequence[Any]) -> list[str]:
-    """A search gives each trial a number of its own, which would explain everything. Those are cut into ranges."""
-    texts = list(map(str, values))
+def _ranges(texts: list[str]) -> list[str]:
+    """The name of the range that each lies in. What is no number has no ranges."""
     try:
         numbers = np.array(texts, float)
     except ValueError:
-        return texts
-    if len(set(texts)) <= max(len(texts) / 2, 2 * _RANGES - 1):
-        return texts
+        return [""] * len(texts)
     ranges = np.quantile(numbers, np.arange(1, _RANGES) / _RANGES).searchsorted(numbers)
-    names = {one: f"{numbers[ranges == one].min():.3g} to {numbers[ranges == one].max():.3g}" for one in set(ranges)}
-    return [names[one] for one in ranges]
+    ends = {one: (numbers[ranges == one].min(), numbers[ranges == one].max()) for one in set(ranges)}
+    digits = 3 if len({f"{low:.3g}" for low, _ in ends.values()}) == len(ends) else 8
+    return [" to ".join(f"{end:.{digits}g}" for end in ends[one]) for one in ranges]

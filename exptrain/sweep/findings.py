@@ -7,9 +7,10 @@ from exptrain.config.overrides import Override
 from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison
 from exptrain.sweep.differences import CONFIDENCE
-from exptrain.system.wording import counted
+from exptrain.system.wording import counted, listed
 
 _SEEDS = "seed=0,1,2"
+_REPLACED = ("seed", "hydra.sweep.dir", "hydra.sweep.subdir")
 _MOST_KEYS, _NOTABLE = 12, 0.2
 
 
@@ -17,15 +18,20 @@ def what_is_known(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """Each line with its label."""
     if not comparison.differences:
         return
-    others = comparison.differences[1:]
+    others, lost = comparison.differences[1:], comparison.ranks_with_lost_runs()
+    if lost:
+        yield "note", f"Rows that lost runs to a failure or to NaN, and may look too good: {listed(lost)}."
     if others[0].margin is None:
-        yield "noise", f"Unknown, since each row has one seed. {_how_to_add_seeds(comparison)}"
+        if lost or any(len(group.repeats(comparison.metric)) > 1 for group in comparison.groups):
+            yield "noise", "Unknown, since no row has two results that differ."
+        else:
+            yield "noise", f"Unknown, since each row has one seed. {_how_to_add_seeds(comparison)}"
     elif close := sum(difference.may_be_noise for difference in others):
         yield (
             "noise",
             f"{counted(close, 'row')} (~, tie) cannot be told from the best, with {CONFIDENCE:.0%} confidence.",
         )
-    else:
+    elif 1 not in lost:
         yield "noise", f"The best row beats every other, with {CONFIDENCE:.0%} confidence."
     effects = comparison.effects()
     for number, (key, effect) in enumerate(list(effects.items())[:_MOST_KEYS]):
@@ -40,10 +46,10 @@ def what_is_known(comparison: Comparison) -> Iterator[tuple[str, str]]:
 def _how_to_add_seeds(comparison: Comparison) -> str:
     """The whole command, if these are the runs of one grid that lie in its folder."""
     sweeps = {entry.summary.get("sweep", {}).get("id") for entry in comparison.entries}
-    folders = map(SweepFolder, comparison.entries[0].folder.path.absolute().parents)
+    folders = map(SweepFolder, [] if None in sweeps else comparison.entries[0].folder.path.absolute().parents)
     sweep = next((folder.summary() for folder in folders if folder.is_ours), None)
     if not sweep or sweeps != {sweep["id"]} or sweep["search"]:
         return f"Train the leading rows again with -m and {_SEEDS}."
-    words = [word for word in sweep["command"] if Override.parse(word).key not in ("seed", "hydra.sweep.dir")]
+    words = [word for word in sweep["command"] if Override.parse(word).key not in _REPLACED]
     config_dir = ["--config-dir", sweep["config_dir"]] if sweep["config_dir"] else []
     return f"To measure it: {shlex.join(['exptrain', '-m', *config_dir, *words, _SEEDS])}"

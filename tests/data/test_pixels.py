@@ -53,6 +53,12 @@ def test_planes_keep_their_place_and_a_config_that_handles_pixels_gets_them_unto
     assert scaling is None if words else (len(scaling["mean"]), scaling["channels_last"]) == (12, False)
 
 
+def test_the_columns_of_a_table_in_an_array_are_scaled_one_by_one():
+    write_npz(np.random.default_rng(0).integers(0, [2, 90, 90_000], (100, 3)), np.arange(100) % 2)
+    inputs = samples(files.read(splitter(), "set.npz", built_in_model=True))[0][0]
+    np.testing.assert_allclose(inputs.std(0, correction=0), 1, atol=1e-5)
+
+
 def test_bytes_train_and_predict_with_the_same_scaling():
     write_hdf5(images := (DIGITS.images * 15).astype("u1"), DIGITS.target)
     run = train("data=hdf5", "data.path=set.h5", "strategy.workers=1")

@@ -50,6 +50,13 @@ def test_how_often_a_loser_is_declared(worse_by, least, most, monkeypatch):
     assert least <= declared / 1000 <= most
 
 
+def test_equal_steps_are_no_certainty_and_rounding_spoils_no_tie():
+    assert differences_from_first(by_seed(np.array([[170, 176], [169, 175]]) / 180))[1].may_be_noise
+    assert differences_from_first(by_seed(np.array([[177, 171], [176, 172]]) / 180))[1].value == 0
+    assert differences_from_first(by_seed([[0.1] * 3, [0.7] * 3]))[1].margin is None
+    assert effect_of("aabb", [155 / 180] * 4) is None
+
+
 def test_a_keys_share_of_the_variance_and_the_ranges_of_a_search():
     results = [1, 2, 11, 12]
     assert effect_of("aabb", results).share == pytest.approx(stats.pearsonr([0, 0, 1, 1], results).statistic ** 2)
@@ -64,7 +71,7 @@ def test_a_keys_share_of_the_variance_and_the_ranges_of_a_search():
 def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
     run = train(*own(), "trainer.epochs=1")
     config, summary = (run.dir / "config.yaml").read_text(), run.summary
-    losses = {1: [1.0, 1.2, 1.1], 2: [1.2, 1.1, 1.0], 3: [1.1, 1.3, 1.15], 4: [3.0, 3.1, 3.2]}
+    losses = {1: [1.0, 1.2, 1.1], 2: [1.2, 1.1, 1.0], 3: [1.1, 1.3, 1.15], 4: [3.0, 3.1, 3.2], 5: [4.0, None, 1e200]}
     for epochs, of_seeds in losses.items():
         for seed, loss in enumerate(of_seeds):
             (folder := Path("runs", f"{epochs}-{seed}")).mkdir(parents=True)
@@ -77,9 +84,10 @@ def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
         " tie ",
         "~ +0.083 ±",
         "0.10 +2.0 ±",
+        "may look too good: 5.",
         "2 rows (~, tie) cannot be told",
         "epochs: mean val/loss from 1.100",
     ):
         assert said in shown
     with Path("outputs/comparison.csv").open() as file:
-        assert [row["rank"] for row in csv.DictReader(file)] == ["1", "1", "3", "4"]
+        assert [row["rank"] for row in csv.DictReader(file)] == ["1", "1", "3", "4", "5"]

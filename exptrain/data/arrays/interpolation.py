@@ -1,7 +1,7 @@
 """What interpolation alone makes of a coarse signal: the baseline for super-resolution."""
 
 import numpy as np
-from scipy.interpolate import make_interp_spline  # type: ignore[import-untyped]
+from scipy.interpolate import make_interp_spline
 from torch import Tensor
 
 from exptrain.data.base import Batched

@@ -11,13 +11,15 @@ from exptrain.data.base import Batched
 Scaling = dict[str, Any]
 """As it is saved: each channel's `mean` and `deviation`, and whether the files have their `channels_last`."""
 
-_MOST_CHANNELS = 16
+_MOST_CHANNELS, _MOST_COLUMNS, _LARGEST_BYTE = 16, 256, 255
 
 
 def fit_scaling(inputs: np.ndarray) -> Scaling:
     shape = inputs.shape[1:]
     channels_last = len(shape) == 3 and shape[2] <= _MOST_CHANNELS and shape[2] < min(shape[:2])
     channels = np.moveaxis(inputs, -1 if channels_last else 1, 0) if len(shape) == 3 else inputs[None]
+    if len(shape) == 1 and shape[0] <= _MOST_COLUMNS and inputs.max() > _LARGEST_BYTE:
+        channels = inputs.T  # Likely a table's row, whose columns have units of their own.
     return {
         "mean": [float(values.mean()) for values in channels],
         "deviation": [float(values.std()) or 1.0 for values in channels],

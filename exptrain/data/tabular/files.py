@@ -1,9 +1,10 @@
 """Finding the files of a table, and reading each as text cells, whatever its format."""
 
 import gzip
+import re
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -23,7 +24,7 @@ from exptrain.system.text import open_text
 
 _TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xlsm", ".csv.gz", ".tsv.gz")
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz")
-_MAYBE_TABLES = (".txt", ".dat", ".data")
+_KINDS = (_TABLES, (".txt", ".dat", ".data"), _JSON_LINES, (".json",))
 # Excel keeps a lock file ~$NAME beside an open workbook, and Spark leaves the last three.
 _NO_TABLES = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata")
 
@@ -33,30 +34,41 @@ def find_tables(path: str, key: str = "data.path", source: str | None = None, *,
     folder, names = find_files(path, key, source, subfolders=False)
     if given.exists() and not given.is_dir():
         return [given]
-    if given.is_dir() and not legacy and not any(map(_may_be_table, names)):
-        names += _in_subfolders(given)
-    entries = sorted(
-        file for name in names if (file := folder / name).is_file() and not file.name.startswith(_NO_TABLES)
+    names = _visible(folder, names)
+    if not given.exists() and not names:
+        raise ConfigError(f"{key}={path} matches no file.{advice}")
+    if given.exists() and not (names := _tables(names) if legacy else _tables_and_parts(folder, names)):
+        raise ConfigError(f"{key}={path} holds no file that ends in {', '.join(_TABLES + _JSON_LINES)}.{advice}")
+    return sorted(folder / name for name in names)
+
+
+def _visible(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if (file := folder / name).is_file() and not file.name.startswith(_NO_TABLES)]
+
+
+def _tables(names: list[str]) -> list[str]:
+    """Of the likeliest kind that is there."""
+    names = [name for name in names if name.lower() not in ("readme.txt", "license.txt")]
+    kinds = ([name for name in names if name.lower().endswith(endings)] for endings in _KINDS)
+    return next(filter(None, kinds), [])
+
+
+def _tables_and_parts(folder: Path, names: list[str]) -> list[str]:
+    """Subfolders and files of JSON lines count if there is no other table, or if they complete a set of parts."""
+
+    def part_of(name: str) -> str | None:
+        return parts_by_name(()).get(re.split("[./]", name.lower())[0])
+
+    subfolders = (entry.name for entry in folder.iterdir() if entry.is_dir())
+    kept = [name for name in subfolders if is_partition(name) or name.lower() in parts_by_name(())]
+    inner = _tables(
+        _visible(folder, (f"{name}/{file}" for name in kept for file in find_files(str(folder / name)).names))
     )
-    if not given.exists():
-        if not entries:
-            raise ConfigError(f"{key}={path} matches no file.{advice}")
-        return entries
-    for endings in (_TABLES, _MAYBE_TABLES, _JSON_LINES, (".json",)):
-        if found := [entry for entry in entries if _may_be_table(entry.name, endings)]:
-            return found
-    raise ConfigError(f"{key}={path} holds no file that ends in {', '.join(_TABLES + _JSON_LINES)}.{advice}")
-
-
-def _may_be_table(name: str, endings: tuple[str, ...] = _TABLES + _MAYBE_TABLES + _JSON_LINES) -> bool:
-    return name.lower().endswith(endings) and name.lower() not in ("readme.txt", "license.txt")
-
-
-def _in_subfolders(folder: Path) -> list[str]:
-    """Of those that are partitions, or are named after a part."""
-    inner = [entry.name for entry in folder.iterdir() if entry.is_dir()]
-    kept = [name for name in inner if is_partition(name) or name.lower() in parts_by_name(())]
-    return [f"{name}/{file}" for name in kept for file in find_files(str(folder / name)).names]
+    top, lines = _tables(names), [name for name in names if name.lower().endswith(_JSON_LINES)]
+    taken = {None, *map(part_of, top)}
+    further = [name for name in lines + inner if part_of(name) not in taken]
+    parts = {*taken, *map(part_of, further)} - {None}
+    return top + further if "train" in parts and len(parts) > 1 else top or inner
 
 
 def read_sheet(path: Path, wanted: Collection[str], options: FileOptions, *, legacy: bool) -> Sheet:

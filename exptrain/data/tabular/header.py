@@ -50,8 +50,9 @@ def row_of_data(sample: Sequence[NumberedRow], wanted: Collection[str], options:
     columns = itertools.zip_longest(*(row for _, row in body), fillvalue="")
     recurs = any(cell in below for cell, below in zip(cells, columns, strict=False) if not are_numbers([cell.strip()]))
     # pandas numbers the columns that have no names.
-    offsets = [int(cell) - column for column, cell in enumerate(cells) if cell.isdecimal() and len(cell) < 6]
-    counts_up = len(offsets) >= max(len(over_numbers), 2) and any(set(offsets) == {start} for start in (-1, 0, 1))
+    numbered = [(column, int(cell)) for column, cell in enumerate(cells) if cell.isdecimal() and len(cell) < 6]
+    offsets = {number - column for column, number in numbered}
+    counts_up = len(numbered) >= max(len(over_numbers), 2) and len(offsets) == 1 and max(offsets) <= 1
     is_vouched_for = counts_up if are_places else matches > 0
     return None if is_vouched_for and not recurs else sample[first][0]
 
@@ -66,7 +67,8 @@ def with_levels_joined(sample: list[NumberedRow], options: FileOptions) -> tuple
         if len(levels[0]) < 2 or any(map(str.strip, rest)) or any(map(str.isdigit, index_name[:1])):
             continue
         is_full = all(len(cells) == len(levels[0]) and cells[1].strip() for cells in levels)
-        is_full &= len({bool(cells[0].strip()) for cells in levels}) == 1  # All levels have names, or none has.
+        # A row of units lacks its first cell below a full row of names.
+        is_full &= (are_named := [bool(cells[0].strip()) for cells in levels]) == sorted(are_named)
         over_numbers = _above_numbers(levels[-1], sample[count + 1 :], options)
         if is_full and any(name_key(cell) not in NO_NUMBER and not are_numbers([cell]) for cell in over_numbers):
             telling = [levels[0], *(cells for cells in levels[1:] if len(set(cells[1:])) > 1)]

@@ -67,14 +67,14 @@ def _are_codes(numbers: Numbers) -> bool:
     column = numbers.column
     if not numbers.unit and not numbers.bad.any():
         return False
-    distinct = np.unique(numbers.values[~np.isnan(numbers.values)])
+    distinct, counts = np.unique(numbers.values[~np.isnan(numbers.values)], return_counts=True)
     if len(distinct) > _FEW_NAMES or (distinct % 1 != 0).any():
         return False
     may_cling = numbers.unit.isalpha() and len(distinct) <= _FEW_CODES
     if may_cling and pc.any(pc.match_substring_regex(column.plain(), r"\d\pL")).as_py():
         return True
     rows_a_word = numbers.bad.sum() / max(len(np.unique(column.codes[numbers.bad])), 1)
-    rows_a_number = np.count_nonzero(~np.isnan(numbers.values)) / max(len(distinct), 1)
+    rows_a_number = np.median(counts) if len(counts) else 0
     return bool(rows_a_number > 2 and rows_a_word >= max(_RECURRING, rows_a_number / _RECURRING))
 
 

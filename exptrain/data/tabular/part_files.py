@@ -21,8 +21,8 @@ def parts_named(paths: Sequence[Path], *, legacy: bool) -> list[str | None]:
     """
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
     folders = [path.absolute().relative_to(root).parts[0] for path in paths]
-    are_parts = not legacy and any(folder.lower() in parts_by_name(()) for folder in folders)
-    names = folders if are_parts else [path.name for path in paths]
+    are_parts = all(parts_in_names(folders)) or any(folder.lower() in parts_by_name(()) for folder in folders)
+    names = folders if are_parts and not legacy else [path.name for path in paths]
     stems = [Path(name.lower().removesuffix(".gz")).stem for name in names]
     if not legacy and all(by_word := parts_in_names(names)) and "train" in by_word:
         return by_word

@@ -268,24 +268,27 @@ def _from_parts(parts: dict[str, Column], usual: DateStyle) -> Times:
     for unit, most in (("year", 9999), ("month", 12), ("day", 31)):
         if column := parts.get(unit):
             numbers = read_numbers(column)
-            unit_name, values, bad = unit, numbers.values, numbers.bad
-            if unit == "month" and _QUARTER.fullmatch(name_key(column.name)) and not column.table.legacy:
-                quarters = _fields(pc.utf8_lower(column.plain()), [r"q?(?P<month>[1-4])(?:\.0)?"]).get("month")
-                months = -1 if quarters is None else 3 * quarters[column.codes] - 2
-                unit_name, values, bad = (
-                    "quarter",
-                    np.where(np.isnan(values) & ~bad, np.nan, months),
-                    np.zeros_like(bad),
-                )
+            values, bad = numbers.values, numbers.bad
+            if unit == "month" and (quarters := _quarters(column)) is not None:
+                values, bad = 3 * quarters - 2, np.zeros_like(bad)
             elif unit == "month" and bad.any():
                 named = _fields(pc.utf8_lower(column.plain()), [_MONTH]).get("month", np.full(len(values), -1))
                 values, bad = np.where(bad, named[column.codes], values), np.zeros_like(bad)
             known &= ~np.isnan(values)
             values = np.nan_to_num(values, nan=1)
-            column.refuse(
-                bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit_name}."
-            )
+            column.refuse(bad | (values % 1 != 0) | (values < (unit != "year")) | (values > most), f"is no {unit}.")
             fields[unit] = values.astype(np.int64)
     days, valid = _days({"month": np.ones_like(fields["year"])} | fields)
     parts.get("day", parts["year"]).refuse(known & ~valid, "is no day of that month.")
     return Times(in_one_century(days, known & (fields["year"] < 100), usual.get("first_year")) * DAY, known)
+
+
+def _quarters(column: Column) -> np.ndarray | None:
+    """From 1 to 4, if the column's name and all its cells say that it holds quarters."""
+    if column.table.legacy or not _QUARTER.fullmatch(name_key(column.name)):
+        return None
+    found = _fields(pc.utf8_lower(column.plain()), [r"[q0]?(?P<quarter>[1-4])(?:\.0)?"]).get("quarter")
+    is_missing = column.spelled_as_missing(NO_NUMBER)
+    if found is None or not ((found > 0) | is_missing).all():
+        return None
+    return np.where(is_missing, np.nan, found)[column.codes]  # type: ignore[no-any-return]

@@ -25,6 +25,7 @@ def with_column(cells):
         (["1Fam", "1Fam", "1Fam", "2fmCon", "Duplex"], "category of 3"),
         (["1A", "2A", "3A"], "category of 3"),
         (["2", "3", "4", "5more"], "category of 4"),
+        (["0"] * 12 + ["1", "2"] * 3 + ["3+"] * 2, "category of 4"),
         (["1st", "2nd", "3rd"], "category of 3"),
         (["36 months", "60 months"], "number in months"),
         ([f"{degrees}C" for degrees in range(10, 25)], "number in C"),

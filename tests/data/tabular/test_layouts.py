@@ -42,7 +42,7 @@ def test_aligned_columns_under_quoted_names():
     assert shown(read_table("rows.dat", separator="spaces"), "'school'")["read"] == "12-15 years"
 
 
-@pytest.mark.parametrize("spell", ["{}".format, "Q{}".format])
+@pytest.mark.parametrize("spell", ["{}".format, "Q{}".format, lambda quarter: 3 * quarter - 2])
 def test_a_column_of_quarters(spell):
     frame = loads(sites=["north"], start="2000-01-01", freq="QS")
     apart = frame.assign(year=frame.time.dt.year, quarter=frame.time.dt.quarter.map(spell)).drop(columns="time")
@@ -57,11 +57,12 @@ def test_columns_that_pandas_numbered_have_a_header():
     assert values_of(read_table(saved(frame), ["2"]), "0") == pytest.approx(frame[0].tolist())
 
 
+@pytest.mark.parametrize("level", ["Price", None])
 @pytest.mark.parametrize(("tickers", "name"), [(["ACME", "ACME"], "wind"), (["ACME", "BOLT"], "wind BOLT")])
-def test_a_header_of_several_rows_as_pandas_writes_it(tickers, name):
+def test_a_header_of_several_rows_as_pandas_writes_it(tickers, name, level):
     frame = loads(sites=["north"]).set_index("time")[["load", "wind"]]
     clean = read_series(saved(frame.reset_index()), group=[])
-    frame.columns = pd.MultiIndex.from_arrays([frame.columns, tickers], names=["Price", "Ticker"])
+    frame.columns = pd.MultiIndex.from_arrays([frame.columns, tickers], names=[level, "Ticker"])
     frame.to_csv("levels.csv")
     data = read_series("levels.csv", group=[], targets=["load" + " ACME" * (name != "wind")])
     torch.testing.assert_close(samples(data), samples(clean))
@@ -75,6 +76,9 @@ def test_a_header_of_several_rows_as_pandas_writes_it(tickers, name):
         (["train.csv", "eval.csv", "val.csv"], [50, 10, 20]),
         (["adult_train.csv", "adult_test.csv"], [45, 5, 20]),
         (["2023/train.csv", "2024/test.csv"], [45, 5, 20]),
+        (["split=train/a.csv", "split=test/a.csv"], [45, 5, 20]),
+        (["train/a.csv", "test/a.csv", "sample_submission.csv"], [45, 5, 20]),
+        (["train.csv", "test/a.csv", "notes.txt"], [45, 5, 20]),
         (["train/part-0.csv", "test/part-0.csv"], [45, 5, 20]),
     ],
 )
