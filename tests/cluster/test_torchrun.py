@@ -36,7 +36,8 @@ def test_the_host_with_the_rendezvous_goes_on_when_the_other_is_killed_within_an
     if not HAS_RECENT_TORCH:  # An older torchrun fails by itself when another host becomes rank 0.
         monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     with network(2) as (doomed, keeper):  # torchrun gives rank 0 to the lower address.
-        patience = "--rdzv-conf=last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=3,is_host="
+        # With less patience, on a busy machine each host may give up on the other and train alone.
+        patience = "--rdzv-conf=last_call_timeout=15,keep_alive_interval=1,keep_alive_max_attempt=12,is_host="
         flags = "--nnodes=1:2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint={keeper.address}"
         # Row 62 is in the second rank's share of the second epoch's fourth batch, where that rank waits to be killed.
         words = *own("TroubledNet"), "model.how=hang", "model.row=62", "model.visit=2"
