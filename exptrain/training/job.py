@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,11 +19,9 @@ from exptrain.config.targets import FROM_DATA
 from exptrain.data.base import Data, Fitted
 from exptrain.data.loading.batches import BatchReader
 from exptrain.data.split import Splitter
-from exptrain.errors import ConfigError, suggest
-from exptrain.system.process import isolated
+from exptrain.errors import ConfigError
 from exptrain.tasks.base import Task
 from exptrain.tasks.choose import build_task
-from exptrain.tasks.classification import IGNORED_LABEL
 from exptrain.tasks.own_metrics import OwnMetrics
 from exptrain.tasks.phases import Phases
 from exptrain.training.batching import Batching
@@ -37,6 +34,7 @@ from exptrain.training.optim.optimization import Optimization
 from exptrain.training.optim.param_groups import OptimizerFactory
 from exptrain.training.optim.schedule import ScheduleFactory
 from exptrain.training.prepare.fine_tuning import freeze
+from exptrain.training.reading import as_it_began, model_sizes, read_data
 from exptrain.training.sampling import Sampler, build_sampler
 from exptrain.training.speedups.autobatch.batcher import allow_deep_samples
 from exptrain.training.speedups.autobatch.side_effects import SideEffects
@@ -225,7 +223,7 @@ def build_job(
     dtype = dtype_of(settings)
     device = Device() if fitted else choose_device(settings)
     splitter = Splitter(settings.split, needs_training_part=fitted is None)
-    whole_data = _read_data(settings, splitter, given, fitted or _as_it_began(settings, began_with))
+    whole_data = read_data(settings, splitter, given, fitted or as_it_began(settings, began_with), dtype)
     data = with_eval_samples(whole_data, settings.trainer.eval_samples)
     collate, own = settings.loader.collate, settings.loader.collate_fn
     collate_fn = targets.callable_of(own, "loader.collate_fn") if own else None
@@ -237,7 +235,7 @@ def build_job(
         reader.masks_by_row = not settings.task.has_own_step  # Such a step gets the collator's own batch.
     task = build_task(settings, data, dtype)
     wanted = [name for name, value in settings.model.items() if value == FROM_DATA and "model" not in given]
-    sizes = _sizes(data, wanted) if wanted else {}
+    sizes = model_sizes(data, wanted) if wanted else {}
     model = given["model"] if "model" in given else build_model(settings, sizes)
     if isinstance(model, nn.Module):
         refuse_unless_on_cpu(model)
@@ -294,59 +292,3 @@ def _unshare(model: nn.Module) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if not is_lazy(tensor) and not tensor.is_sparse and tensor.is_shared():
             tensor.data = tensor.data.clone()
-
-
-def _as_it_began(settings: Settings, saved: dict[str, Any] | None) -> Fitted | None:
-    """Other readers may take `fitted` to mean that no training part is needed, so they fit again."""
-    if not saved or "_target_" not in settings.data:
-        return None
-    reader = inspect.getmodule(targets.locate(settings.data["_target_"], "data._target_"))
-    return Fitted(saved["task"], saved["classes"], saved["data"]) if hasattr(reader, "RESUMES_AS_FITTED") else None
-
-
-def _feeds_built_in_model(settings: Settings) -> bool:
-    """Whether one of our models takes the reader's samples as they come, with nothing of the user's in between."""
-    is_ours = str(settings.model.get("_target_")).startswith("exptrain.models.")
-    is_handled = settings.loader.collate_fn or settings.task.has_own_step
-    return is_ours and settings.model.get("input_shape") == FROM_DATA and not is_handled
-
-
-def _read_data(settings: Settings, splitter: Splitter, given: dict[str, Any], fitted: Fitted | None) -> Data:
-    # Data that is made up at random then stays the same through a sweep over `seed`.
-    seeds.seed_everything(settings.split.seed)
-    offered: dict[str, Any] = {
-        "split": splitter,
-        "task": fitted.task if fitted else settings.task.kind,
-        "fitted": fitted,
-        "collate": settings.loader.collate,
-        "dtype": dtype_of(settings),
-        "model_needs_sizes": FROM_DATA in settings.model.values(),
-        "built_in_model": "model" not in given and _feeds_built_in_model(settings),
-        "ignored_label": (settings.task.loss or {}).get("ignore_index", IGNORED_LABEL),
-    }
-    if "data" in given:
-        return targets.bind(settings.data | {"_target_": "exptrain.data.custom.read"}, "data", **offered)(
-            **given["data"]
-        )  # type: ignore[no-any-return]
-    data = targets.build(settings.data, "data", **offered)
-    if not isinstance(data, Data):
-        raise ConfigError("data._target_ names a reader. For a Dataset, use data=custom data.train._target_=….")
-    return data
-
-
-def _sizes(data: Data, wanted: list[str]) -> dict[str, Any]:
-    def shapes() -> tuple[list[int], list[int]]:
-        with targets.blamed_on("Taking the model's sizes from the first sample, a pair of arrays or numbers,"):
-            inputs, target = data.train.dataset[int(data.train.rows[0])]
-            return list(torch.as_tensor(inputs).shape), list(torch.as_tensor(target).shape)
-
-    known = dict(data.sizes)
-    if data.classes is not None:
-        outputs = [] if data.task == "binary" else [len(data.classes)]
-        known = {"classes": len(data.classes), "output_shape": outputs} | known
-    if {"input_shape", "output_shape"} & set(wanted) - known.keys():
-        inputs, outputs = isolated(shapes)
-        known = {"input_shape": inputs, "output_shape": outputs} | known
-    for name in set(wanted) - known.keys():
-        raise ConfigError(f"model.{name}={FROM_DATA}, but this data does not tell it. {suggest(name, known)}")
-    return {name: known[name] for name in wanted}
