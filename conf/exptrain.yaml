@@ -89,6 +89,7 @@ search:
   trials: null
   space: null
   seed: 0
+  seeds: 1
   prune: true
   startup_trials: 5
   warmup_epochs: 1

@@ -25,7 +25,6 @@ def train(
     Raises `ConfigError` before training, and `TrainingError` or `Interrupted` during it.
     """
     from exptrain.config.compose import Composer
-    from exptrain.config.groups import shadowing
     from exptrain.config.targets import FROM_PYTHON, functions_in
     from exptrain.run.multi_host import config_errors_shared
     from exptrain.run.start import start_run
@@ -36,8 +35,8 @@ def train(
         functions = [f"{key}={FROM_PYTHON}" for key in functions_in(given)]
         groups = [group for group in ("model", "data") if group in given]
         composed = Composer(config_dir).compose([*overrides, *functions], given=groups)
-    for file in shadowing(composed.config.settings.choices):
-        Terminal(composed.config.settings, quiet=quiet).note(f"{file} takes the place of exptrain's own file.")
+    for note in composed.notes:
+        Terminal(composed.config.settings, quiet=quiet).note(note)
     return start_run(composed.config, composed.run_dir, renumber=composed.run_dir_is_default, given=given, quiet=quiet)
 
 

@@ -20,8 +20,8 @@ from exptrain.system.wording import counted
 HELP = """\
 exptrain trains PyTorch models on all your CPU cores.
   exptrain [-m] [KEY=VALUE ...]         train one run, or with -m a sweep
-  exptrain init DIR                     write a small project of your own
-  exptrain check [KEY=VALUE ...]        compare a few steps with plain PyTorch
+  exptrain init DIR | check [...]       write a small project | try a config
+  exptrain rerun DIR [-m] [...]         train a run again, with changes
   exptrain resume | evaluate DIR        continue a run or sweep | test its model
   exptrain predict DIR INPUT -o FILE    apply the best model to new data
   exptrain export | compare DIR         make an MLflow model of it | rank runs
@@ -38,6 +38,13 @@ Groups
 --cfg job prints every key. YAML files in ./conf or --config-dir DIR are added.
 For completion: eval "$(exptrain -sc install=bash)". See also --hydra-help.
 """
+
+_REFUSED_FLAGS = {
+    ("--config-name", "-cn"): "Its primary config is fixed. Save yours as conf/experiment/NAME.yaml, with the first "
+    "line `# @package _global_`, and add +experiment=NAME.",
+    ("--config-path", "-cp"): "Use --config-dir, whose files take precedence over exptrain's own.",
+    ("--experimental-rerun",): "Use: exptrain rerun DIR",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,6 +90,9 @@ def train(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--hydra-help", action="store_true")
     parser.add_argument("--shell-completion", "-sc", action="store_true")
+    for flags, instead in _REFUSED_FLAGS.items():
+        for word in (word for word in words if word.partition("=")[0] in flags):
+            raise ConfigError(f"exptrain does not take Hydra's {word.partition('=')[0]}. {instead}")
     options = parser.parse_intermixed_args(words)
     if options.help:
         print(_help(options.config_dir), end="")
@@ -99,14 +109,43 @@ def train(parser: Parser, words: list[str]) -> None:
         from exptrain.config.show import show
 
         show(options)
-    elif options.multirun:
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1":
-            raise ConfigError("torchrun starts the processes of one run, not a sweep. Drop -m, or drop torchrun.")
+    elif options.multirun or _is_multirun(options):
+        from exptrain.config.compose import Composer
         from exptrain.sweep.start import start_sweep
 
-        start_sweep(options.overrides, options.config_dir)
+        start_sweep(Composer(options.config_dir), options.overrides)
     else:
         api.train(*options.overrides, config_dir=options.config_dir)
+
+
+def _is_multirun(options: argparse.Namespace) -> bool:
+    from exptrain.config.compose import Composer
+    from exptrain.config.sweeps import is_multirun
+
+    with contextlib.suppress(ConfigError):  # Training reports it, to all hosts.
+        return is_multirun(Composer(options.config_dir), options.overrides)
+    return False
+
+
+def rerun(parser: Parser, words: list[str]) -> None:
+    parser.description = (
+        "Starts a new run, or with -m a sweep, from a run's config. With no change, it repeats the run."
+    )
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="such as optimizer.lr=0.1 or model=cnn")
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep over the values, such as seed=0,1,2")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="where your own options are")
+    options = parser.parse_intermixed_args(words)
+    from exptrain.config.sweeps import is_multirun
+    from exptrain.run.rerun import composer_for, rerun
+
+    composer = composer_for(options.folder, options.config_dir)
+    if options.multirun or is_multirun(composer, options.overrides):
+        from exptrain.sweep.start import start_sweep
+
+        start_sweep(composer, options.overrides)
+    else:
+        rerun(composer, options.overrides)
 
 
 def init(parser: Parser, words: list[str]) -> None:
@@ -231,7 +270,7 @@ def ui(parser: Parser, words: list[str]) -> None:
 
 
 COMMANDS = {
-    command.__name__: command for command in (init, check, resume, sync, compare, evaluate, predict, export, ui)
+    command.__name__: command for command in (init, check, rerun, resume, sync, compare, evaluate, predict, export, ui)
 }
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from omegaconf import OmegaConf
 
-from exptrain.config.compose import Composer, explained
+from exptrain.config.compose import Composer
+from exptrain.config.explanations import explained
 from exptrain.config.groups import GROUPS, all_options
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import flatten

@@ -2,38 +2,45 @@
 
 import contextlib
 import copy
+import dataclasses
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import GrammarParseError, OmegaConfBaseException
-from yaml import YAMLError
 
-from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, users_folders
-from exptrain.config.hydra_internals import config_loader, defaults_loop, few_loads
-from exptrain.config.limits import CIRCLE, few_interpolations
+from exptrain.config import hydra_keys
+from exptrain.config.explanations import explained
+from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, shadowing, users_folders
+from exptrain.config.hydra_internals import config_loader, content_of
+from exptrain.config.options import BUILT_FROM_TARGET, let_options_win
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import (
     SERIES_MODEL,
     SERIES_READER,
     check_arguments,
     drop_foreign_defaults,
+    inherited_arguments,
     is_set_by_options,
     option_defaults,
 )
-from exptrain.config.resolved import Config, resolve
+from exptrain.config.resolved import Config, flatten, resolve
 from exptrain.config.secrets import Redactor
-from exptrain.config.slurm import MISSING_EXTRA, SLURM_LAUNCHER
-from exptrain.errors import ConfigError, suggest
+from exptrain.config.slurm import SLURM_LAUNCHER
+from exptrain.config.texts import escaped
+from exptrain.config.variables import refuse_unused, variables_of, without
+from exptrain.errors import ConfigError
 
 _ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples", "data.prepare"}
+_WITH_TARGET = ("optimizer", "scheduler", "model", "strategy")
 
 
 @dataclass(frozen=True)
@@ -41,17 +48,21 @@ class Composed:
     config: Config
     run_dir: Path
     run_dir_is_default: bool
+    notes: Sequence[str] = ()
 
 
 class Composer:
-    """Composes the packaged files, those in ./conf, and those in `config_dir`. The later win."""
+    """Composes the packaged files, those in ./conf, and those in `config_dir`. The later win.
 
-    def __init__(self, config_dir: str | Path | None = None) -> None:
+    `as_before` is for a search that began before Hydra's job keys applied and options won. Its trials must compete.
+    """
+
+    def __init__(self, config_dir: str | Path | None = None, *, as_before: bool = False) -> None:
         if config_dir is not None and not Path(config_dir).is_dir():
             raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
         setup_globals()
         JobRuntime().set("name", "exptrain")
-        self._config_dir = config_dir
+        self.config_dir, self._as_before, self._now = config_dir, as_before, datetime.now()
         self.loader = config_loader(PACKAGED, users_folders(config_dir))
 
     def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
@@ -59,49 +70,138 @@ class Composer:
 
         A sweep's run has a `number`, and its `run_dir` is relative to the sweep's folder.
         """
-        overrides = [Override.parse(word) for word in words]
         with explained(words):
+            overrides = self.parse(words)
             whole = self.load(overrides)
-            if number is None and whole.search.trials is not None:
-                raise ConfigError("search.trials describes a sweep. Add -m to the command.")
-            if number is None and whole.hydra.launcher.get("_target_") == SLURM_LAUNCHER:
-                raise ConfigError("The Slurm launcher submits only with -m, a single run too. Add -m to the command.")
+            if number is None:
+                _refuse_sweep(whole)
+            whole.hydra.mode = RunMode.RUN if number is None else RunMode.MULTIRUN
             whole.hydra.job.num = whole.hydra.job.id = number or 0
-            job: Any = OmegaConf.to_container(whole.hydra.job)  # Unresolved, since it repeats the overrides.
-            whole.hydra.job.override_dirname = Redactor({}, texts=words)(job["override_dirname"].replace("++", ""))
-            with _hydra_resolver(whole):
-                config = resolve(self._job_config(whole, overrides, given))
+            whole.hydra.overrides.task = escaped([word for word in words if not Override.parse(word).is_hydras])
+            node: Any = OmegaConf.to_container(whole.hydra)  # Unresolved, since it repeats the overrides.
+            dirname = node["job"]["override_dirname"].replace("++", "")
+            whole.hydra.job.override_dirname = node["job"]["override_dirname"] = Redactor({}, texts=words)(dirname)
+            raw = self._job_config(whole, node, overrides)
+            if not self._as_before:
+                hydra_keys.refuse_without_effect(node)
+            with self.resolvers(whole):
+                config = resolve(_without_launch_variables(_with_given(raw, overrides, given), node, overrides))
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
+                node["job"]["name"] = whole.hydra.job.name
         check_arguments(config.settings)
-        raw_dir = str(OmegaConf.to_container(whole.hydra.run)["dir"])  # type: ignore[index,call-overload]
-        return Composed(config, run_dir, run_dir_is_default="${now:" in raw_dir)
+        facts = hydra_keys.launch_facts(node, words, in_sweep=number is not None)
+        config = dataclasses.replace(config, origin={"command": self.command(words), "hydra": facts})
+        notes = self._notes(raw, overrides)
+        if number is None and node["sweeper"].get("params"):
+            notes.append("hydra.sweeper.params applies only with -m, or with hydra.mode=MULTIRUN.")
+        return Composed(config, run_dir, "${now:" in str(node["run"]["dir"]), notes)
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        """What follows `exptrain`."""
+        return [*(["--config-dir", str(self.config_dir)] if self.config_dir else []), *hydra_keys.safe_to_store(words)]
+
+    def parse(self, words: Sequence[str]) -> list[Override]:
+        """Tells the user's own groups from keys."""
+        overrides = [Override.parse(word) for word in words]
+        for override in () if self._as_before else overrides:
+            hydra_keys.refuse_unknown(override)
+        search_path = [override.for_hydra() for override in overrides if override.key == "hydra.searchpath"]
+        if search_path and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # For `pkg://`, as beside a script of the user's.
+
+        def is_own_group(key: str) -> bool:
+            is_candidate = key.replace("-", "_").isidentifier() and key not in GROUPS
+            return is_candidate and bool(self.loader.get_group_options(key, config_name=PRIMARY, overrides=search_path))
+
+        return [dataclasses.replace(override, is_own_group=is_own_group(override.key)) for override in overrides]
 
     def load(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> DictConfig:
-        words = [override.for_hydra() for override in overrides]
-        return self.loader.load_configuration(PRIMARY, words, mode, from_shell=True)
+        return self._from_files(overrides, mode)[0]
 
-    def _job_config(self, whole: DictConfig, overrides: list[Override], given: Sequence[str]) -> dict[str, Any]:
-        raw = _without_hydra(whole)
-        choices = {group: whole.hydra.runtime.choices.get(group) for group in GROUPS}
-        for group, section in self._sections_without_recipe(overrides, choices).items():
-            raw[group] = section
+    def words_for_hydra(self, overrides: Sequence[Override]) -> list[str]:
+        return self._from_files(overrides)[1]
+
+    def sections(self, overrides: Sequence[Override]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the files give with these overrides, unresolved, and the choices."""
+        whole = self._from_files(overrides)[0]
+        return _without_hydra(whole), _choices(OmegaConf.to_container(whole.hydra.runtime))
+
+    def keys_set_by(self, pick: Override, picks: Sequence[Override]) -> tuple[str, list[str]]:
+        """The option's package, and the keys that its files set."""
+        group, _, placed = pick.key.partition("@")
+        listed = self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(picks), RunMode.RUN).defaults
+        paths = {f"{group}/{option.strip()}" for option in str(pick.value).strip("[]").split(",")}
+        files = [file for file in listed if file.config_path in paths and str(file.package).endswith(placed)]
+        package = pick.key if pick.key in GROUPS else str(files[0].package) if files else ""
+        for file in files:  # It grows by what each includes.
+            files += [other for other in listed if other.parent == file.config_path != other.config_path]
+        contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in files)
+        return package, [key for at, values in contents for key, _ in flatten(values, f"{at}." if at else "")]
+
+    @contextlib.contextmanager
+    def resolvers(self, whole: DictConfig) -> Iterator[None]:
+        """Lets `${hydra:…}` resolve, and then restores the config of any Hydra application that called us.
+
+        `${now:…}` is the same moment for all the runs of a sweep.
+        """
+        holder = HydraConfig.instance()
+        callers = holder.cfg
+        with open_dict(whole):
+            holder.set_config(whole)
+        OmegaConf.clear_cache(whole)
+        OmegaConf.register_new_resolver("now", self._now.strftime, replace=True)
+        try:
+            yield
+        finally:
+            holder.cfg = callers
+            setup_globals()
+
+    def _from_files(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
+        """Also returns the words that Hydra took. Only Hydra knows which groups need a `+`, so we let it tell us."""
+        words = [override.for_hydra() for override in overrides]
+        while True:
+            try:
+                return self.loader.load_configuration(PRIMARY, words, mode, from_shell=True), words
+            except KeyError as error:  # Hydra wraps the errors of configs, but not that of `os.environ`.
+                raise ConfigError(f"hydra.job.env_copy names {error.args[0]}, which is not set. Export it.") from None
+            except ConfigCompositionException as error:
+                absent = re.search(r"To append to your default list use \+(.*)", str(error))
+                if not absent or absent[1] not in words:
+                    raise
+                words[words.index(absent[1])] = f"+{absent[1]}"
+
+    def _job_config(self, whole: DictConfig, node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
+        raw, choices = _without_hydra(whole), _choices(node["runtime"])
+        if choices["experiment"] and any(o.picks_option and o.key != "experiment" for o in overrides):
+            search_path = [override for override in overrides if override.key == "hydra.searchpath"]
+            recipes = self.sections([Override("experiment", choices["experiment"]), *search_path])[1]
+            if self._as_before:
+                recipes = {group: recipes[group] for group in BUILT_FROM_TARGET if recipes[group] != choices[group]}
+            let_options_win(self, raw, overrides, recipes)
+        if self._as_before:
+            choices = {group: choices[group] for group in GROUPS}
+        else:
+            raw |= hydra_keys.stored_section(node)
         typed = {override.key for override in overrides}
         if raw["data"].get("_target_") == SERIES_READER and not self._sets_model(overrides, choices, raw):
             choices["model"], raw["model"] = SERIES_MODEL, copy.deepcopy(option_defaults("model", SERIES_MODEL))
-        for group in ("optimizer", "scheduler", "model", "strategy"):
-            drop_foreign_defaults(raw, group, choices[group], typed)
         trainer = raw.get("trainer", {})
         if raw.get("task", {}).get("phases") and not trainer.get("best") and trainer.get("monitor") == "val/loss":
             # The sum of a GAN's losses says nothing of its quality.
-            is_named = "trainer.monitor" in typed or is_set_by_options("trainer.monitor", choices, self._config_dir)
+            is_named = "trainer.monitor" in typed or is_set_by_options("trainer.monitor", choices, self.config_dir)
             trainer["best"] = "monitor" if is_named else "last"
-        for group in given:
-            choices[group] = "python"
-            for key in sorted(typed - _ALSO_FOR_GIVEN_DATA):
-                if key.partition(".")[0] == group:
-                    raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
-            raw[group] = {k: v for k, v in raw[group].items() if f"{group}.{k}" in typed & _ALSO_FOR_GIVEN_DATA}
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
+
+    def _notes(self, raw: dict[str, Any], overrides: list[Override]) -> list[str]:
+        choices, typed = raw["choices"], {override.key for override in overrides}
+
+        def is_set(key: str) -> bool:
+            return key in typed or is_set_by_options(key, choices, self.config_dir)
+
+        groups = (group for group in _WITH_TARGET if f"{group}._target_" not in typed)
+        inherited = (inherited_arguments(raw, choices, group, is_set) for group in groups)
+        shadows = [f"{file} takes the place of exptrain's own file." for file in shadowing(choices)]
+        return [*shadows, *filter(None, inherited)]
 
     def _sets_model(self, overrides: list[Override], choices: dict[str, Any], raw: dict[str, Any]) -> bool:
         """Whether the command or a file gives a model, its weights or one of its keys, if only as the default."""
@@ -110,77 +210,52 @@ class Composer:
             return True
         if raw.get("model") != defaults or any(o.key.partition(".")[0] == "model" for o in overrides):
             return True
-        picked = self.loader.compute_defaults_list(PRIMARY, [o.for_hydra() for o in overrides], RunMode.RUN)
+        picked = self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(overrides), RunMode.RUN)
         replaced = (
-            folder / name
-            for folder in users_folders(self._config_dir)
-            for name in ("model/mlp.yaml", f"{PRIMARY}.yaml")
+            folder / name for folder in users_folders(self.config_dir) for name in ("model/mlp.yaml", f"{PRIMARY}.yaml")
         )
-        is_in_file = any(is_set_by_options(f"model.{name}", choices, self._config_dir) for name in defaults)
+        is_in_file = any(is_set_by_options(f"model.{name}", choices, self.config_dir) for name in defaults)
         return "model" in picked.overrides.override_choices or is_in_file or any(map(Path.is_file, replaced))
 
-    def _sections_without_recipe(self, overrides: list[Override], choices: dict[str, Any]) -> dict[str, Any]:
-        """Overriding a recipe's `model=cnn` with `model=mlp` also drops the values that the recipe set for the CNN."""
-        picked = [o.key for o in overrides if o.key in GROUPS and o.key != "experiment"]
-        if not choices["experiment"] or not picked:
-            return {}
-        recipe = self.load([Override("experiment", choices["experiment"])]).hydra.runtime.choices
-        replaced = [key for key in picked if recipe[key] != choices[key] and key not in ("split", "task")]
-        if not replaced:
-            return {}
-        plain = _without_hydra(self.load([o for o in overrides if o.key != "experiment"]))
-        return {group: plain[group] for group in replaced}
+
+def _refuse_sweep(whole: DictConfig) -> None:
+    if whole.hydra.mode == RunMode.MULTIRUN:
+        raise ConfigError("hydra.mode=MULTIRUN describes a sweep, and this is for one run. Add hydra.mode=RUN.")
+    if whole.search.trials is not None:
+        raise ConfigError("search.trials describes a sweep. Add -m to the command.")
+    if whole.search.get("seeds", 1) != 1:
+        raise ConfigError("search.seeds applies to a search. For several seeds alone, write -m seed=0,1,2.")
+    if whole.hydra.launcher.get("_target_") == SLURM_LAUNCHER:
+        raise ConfigError("The Slurm launcher submits only with -m, a single run too. Add -m to the command.")
+
+
+def _with_given(raw: dict[str, Any], overrides: list[Override], given: Sequence[str]) -> dict[str, Any]:
+    """Drops the values for classes that the command or the calling program has replaced."""
+    typed = {override.key for override in overrides}
+    for group in _WITH_TARGET:
+        drop_foreign_defaults(raw, group, raw["choices"].get(group), typed)
+    for group in given:
+        raw["choices"][group] = "python"
+        for key in sorted(typed - _ALSO_FOR_GIVEN_DATA):
+            if key.partition(".")[0] == group:
+                raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
+        raw[group] = {k: v for k, v in raw[group].items() if f"{group}.{k}" in typed & _ALSO_FOR_GIVEN_DATA}
+    return raw
+
+
+def _without_launch_variables(raw: dict[str, Any], node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
+    """Drops the user's own keys that only name the folder, or serve the launcher."""
+    launch = [node["run"], node["sweep"], node["launcher"], node["job"]["name"]]
+    refuse_unused([override.key for override in overrides if override.value and not override.picks_option], raw, launch)
+    return without(raw, variables_of(raw, launch) - variables_of(raw))
+
+
+def _choices(runtime: Any) -> dict[str, Any]:
+    own = {group: option for group, option in runtime["choices"].items() if not group.startswith("hydra/")}
+    return dict.fromkeys(GROUPS) | own
 
 
 def _without_hydra(whole: DictConfig) -> dict[str, Any]:
     raw: dict[str, Any] = OmegaConf.to_container(whole)  # type: ignore[assignment]
     del raw["hydra"], raw["search"]
     return raw
-
-
-@contextlib.contextmanager
-def _hydra_resolver(whole: DictConfig) -> Iterator[None]:
-    """Lets `${hydra:…}` resolve, and then restores the config of any Hydra application that called us."""
-    holder = HydraConfig.instance()
-    callers = holder.cfg
-    with open_dict(whole):
-        holder.set_config(whole)
-    try:
-        yield
-    finally:
-        holder.cfg = callers
-
-
-@contextlib.contextmanager
-def explained(words: Sequence[str] = ()) -> Iterator[None]:
-    """Turns Hydra's errors into a `ConfigError` that says what to do, and quotes no password of the `words`."""
-    try:
-        with few_loads(), few_interpolations():
-            yield
-    except (HydraException, OmegaConfBaseException, YAMLError, RecursionError) as error:
-        raise ConfigError(Redactor({}, texts=words)(_explanation(error))) from None
-
-
-def _explanation(error: Exception) -> str:
-    if loop := defaults_loop(error):
-        return f"The defaults lists form a loop: {' includes '.join(loop)}. Remove one of these entries."
-    if isinstance(error, RecursionError) or "maximum recursion depth" in str(error):
-        return CIRCLE
-    if isinstance(error, MissingConfigException):
-        group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if option in ("submitit_slurm", "submitit_local"):
-            return MISSING_EXTRA
-        if not error.options:
-            return str(error).splitlines()[0]
-        return f"There is no option {group}={option}. {suggest(option, error.options)}"
-    if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override.lstrip('+')}. Put the value in quotes."
-    if isinstance(error, GrammarParseError):  # Its message quotes the value, which may be a password.
-        return f"{error.full_key or 'A value'} has a ${{ that starts no interpolation. Close it, or write it as \\${{."
-    text = str(error).replace("++", "")
-    if swept := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return f"{swept[1]} has several values. Add -m for a sweep, or write a list as [a,b]."
-    if swept := re.match(r"Sweep parameters '(.*)' requires", text):
-        return f"{swept[1]} describes a sweep. Add -m to the command."
-    cause = f": {error.__cause__}" if error.__cause__ else ""
-    return " ".join(f"{text}{cause}".split("full_key")[0].split())

@@ -43,8 +43,14 @@ def argument_parser() -> argparse.ArgumentParser:
     return _private("utils:get_args_parser")()
 
 
-def callbacks(config: DictConfig) -> Any:
+def callbacks(config: DictConfig | None) -> Any:
     return _private("callbacks:Callbacks")(config)
+
+
+def content_of(loader: Any, config_path: str) -> Any:
+    """The values that one file sets, or None for a file that lies on `hydra.searchpath`."""
+    found = loader.repository.load_config(config_path)
+    return found and OmegaConf.to_container(found.config)
 
 
 def defaults_loop(error: BaseException) -> list[str]:

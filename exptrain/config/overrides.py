@@ -20,30 +20,40 @@ class Override:
     key: str
     value: str | None
     """None deletes the key."""
+    only_if: str | None = None
+    """The value that a key must have to be deleted."""
+    is_own_group: bool = False
 
     @classmethod
     def parse(cls, word: str) -> "Override":
         key, equals, value = word.partition("=")
         if key.startswith("~"):
-            return cls(key[1:], None)
+            return cls(key[1:], None, value if equals else None)
         if not equals or not key.lstrip("+") or "://" in key:
             raise ConfigError(f"{without_login(word)!r} is not an override. Write KEY=VALUE, such as trainer.epochs=3.")
         check_override(key, value)
         return cls(key.lstrip("+"), value)
 
     def __str__(self) -> str:
-        return f"~{self.key}" if self.value is None else f"{self.key}={self.value}"
+        if self.value is None:
+            return f"~{self.key}" + ("" if self.only_if is None else f"={self.only_if}")
+        return f"{self.key}={self.value}"
 
     @property
     def picks_option(self) -> bool:
-        return self.key in GROUPS or "/" in self.key
+        is_group = self.key in GROUPS or "/" in self.key or "@" in self.key or self.is_own_group
+        return is_group and not (self.value or "").startswith("{")
+
+    @property
+    def is_hydras(self) -> bool:
+        return self.key.startswith(("hydra.", "hydra/"))
 
     def for_hydra(self) -> str:
         """Adds `++`, so that Hydra accepts any key. We check the keys after composing, with better errors."""
-        if self.value is None:
-            return f"~{self.key}"
-        if self.picks_option:
-            return f"{self.key}={self.value}"
+        if self.value is None or self.picks_option:
+            return str(self)
+        if self.key == "hydra.searchpath":  # Hydra would overlook it behind a `++`.
+            return f"{self.key}={_quoted(self.value)}"
         if self.key.startswith("search.space.") and not self.value.startswith(("'", '"')):
             return f"++{self.key}='{self.value}'"  # It is read as a sweep later.
         if bounds := _LOG_RANGE.fullmatch(self.value):

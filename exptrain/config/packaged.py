@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from exptrain.config.groups import PACKAGED, PRIMARY, packaged_options, users_folders
 from exptrain.config.resolved import flatten
-from exptrain.config.settings import Settings
+from exptrain.config.settings import SPECIAL_KEYS, Settings
 from exptrain.errors import ConfigError, suggest
 
 SERIES_READER, SERIES_MODEL = "exptrain.data.timeseries.read", "forecaster"
@@ -82,6 +82,22 @@ def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, t
             section.pop(name, None)
 
 
+def inherited_arguments(
+    raw: dict[str, Any], choices: dict[str, Any], group: str, is_set: Callable[[str], bool]
+) -> str | None:
+    """A note, if a file names another class and Hydra's merging hands it arguments of the packaged one."""
+    defaults, section = option_defaults(group, choices[group]), raw.get(group)
+    if not isinstance(section, dict) or defaults.get("_target_") in (section.get("_target_"), None, "???"):
+        return None
+    kept = [name for name, value in defaults.items() if value is not None and section.get(name) == value]
+    if inherited := [f"{name}={section[name]}" for name in kept if not is_set(f"{group}.{name}")]:
+        return (
+            f"{section.get('_target_')} inherits {', '.join(inherited)} from {group}={choices[group]}. Set these "
+            f"in your file, or give the class a file of its own in conf/{group}."
+        )
+    return None
+
+
 def check_arguments(settings: Settings) -> None:
     """Refuses keys that a packaged option does not have. Other targets are checked when they are built."""
     name = settings.choices["strategy"]
@@ -99,7 +115,7 @@ def check_arguments(settings: Settings) -> None:
         target = section.get("_target_")
         if not defaults or target != defaults["_target_"] or not str(target or "exptrain.").startswith("exptrain."):
             continue
-        for name in section.keys() - defaults.keys():
+        for name in section.keys() - defaults.keys() - set(SPECIAL_KEYS):
             raise ConfigError(f"{group}={option} has no key {group}.{name}. {_hint(group, name, defaults)}")
 
 

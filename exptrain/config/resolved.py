@@ -1,22 +1,32 @@
 """A resolved config in two forms: the one that runs, and the one that is safe to store."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
-from pydantic import BaseModel
 
 from exptrain.config.limits import CIRCLE, check_composed, few_interpolations
 from exptrain.config.secrets import Redactor, may_be_secret, without_login, without_logins
 from exptrain.config.settings import Settings, check
+from exptrain.config.texts import escaped, map_texts, texts_in
+from exptrain.config.variables import variables_of, without
 from exptrain.errors import ConfigError
 
 # These affect the result and hold no credentials, so their values are stored even if they come from the environment.
 _NEVER_SECRET = ("seed", "split.", "trainer.", "loader.", "optimizer.", "scheduler.")
+_FOLDERS = ("runtime.output_dir", "run.dir", "sweep.dir")
+"""Hydra's values that are known only once the folder is made. They stay interpolations, also in the stored config."""
+_FOLDER = re.compile(rf"\$\{{hydra:({'|'.join(_FOLDERS)})\}}")
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,35 @@ class Config:
     """Resolved, except that values from the environment stay `${oc.env:…}` and URIs lose their logins."""
     from_environment: dict[str, str]
     """The variables that the config read."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """How a new run was asked for, which goes into its summary."""
+
+    def placed(self, places: dict[str, str]) -> "Config":
+        """For a run with these folders."""
+        settings = with_places(self.settings, places)
+        if settings.hydra.job.chdir:  # exptrain's own paths stay relative to where the command was typed.
+            home = Path(places["runtime.cwd"])
+            paths = {
+                name: map_texts(value, lambda path: str(home / Path(path).expanduser()))
+                for name, value in settings.data.items()
+                if is_path(f"data.{name}")
+            }
+            weights = settings.trainer.weights and str(home / Path(settings.trainer.weights).expanduser())
+            settings = settings.changed("trainer", weights=weights).model_copy(update={"data": settings.data | paths})
+        return dataclasses.replace(self, settings=settings)
 
     def redactor(self, uri: str | None = None) -> Redactor:
         """Hides all of this config's secrets, and those of the store's `uri`."""
-        return Redactor(self.from_environment, uri, _texts(self.settings))
+        return Redactor(self.from_environment, uri, texts_in(self.settings))
+
+
+def with_places(value: Any, places: dict[str, str]) -> Any:
+    return map_texts(value, lambda text: _FOLDER.sub(lambda found: places[found[1]], text))
+
+
+def is_path(key: str) -> bool:
+    """Whether it is one of exptrain's own keys that name a file or folder."""
+    return key == "trainer.weights" or (key.startswith("data.") and key.endswith(("path", ".list")))
 
 
 def resolve(raw: dict[str, Any]) -> Config:
@@ -67,26 +102,41 @@ def resolve(raw: dict[str, Any]) -> Config:
             ) from None
         if not key.startswith(_NEVER_SECRET) and any(may_be_secret(drawn) for _, drawn in read[reads_before:]):
             return value, without_login(written)
-        return value, without_login(value).replace("${", r"\${") if isinstance(value, str) else without_logins(value)
+        return value, map_texts(without_logins(value), _literal)
 
-    OmegaConf.register_new_resolver("oc.env", noting_env, replace=True)
-    try:
-        with few_interpolations():
-            values, stored = walk(root, raw, "")
-    finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+    with resolver("oc.env", noting_env, oc.env), resolver("hydra", _folder_or_hydras, _hydras), few_interpolations():
+        to_set = raw.get("hydra", {}).get("job", {}).get("env_set")
+        environment = child(root.hydra.job, "env_set", to_set, "hydra.job.env_set")[0] if to_set else {}
+        with env_override({str(name): str(value) for name, value in environment.items()}):
+            values, stored = walk(root, without(raw, variables_of(raw)), "")
+    # A value from the environment is stored as it was written, with the variables that lead to it.
+    stored |= {name: without_logins(raw[name]) for name in sorted(variables_of(raw | stored))}
     try:
         return Config(check(values), stored, dict(read))
     except ConfigError as error:
-        raise ConfigError(Redactor(dict(read), texts=_texts(values))(str(error))) from None
+        raise ConfigError(Redactor(dict(read), texts=texts_in(values))(str(error))) from None
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple | BaseModel):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+@contextlib.contextmanager
+def resolver(name: str, ours: Callable[..., Any], usual: Callable[..., Any]) -> Iterator[None]:
+    OmegaConf.register_new_resolver(name, ours, replace=True)
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver(name, usual, replace=True)
+
+
+def _hydras(key: str) -> Any:
+    node: Any = HydraConfig.get()
+    return OmegaConf.select(node, key)
+
+
+def _folder_or_hydras(key: str) -> Any:
+    return f"${{hydra:{key}}}" if key in _FOLDERS else _hydras(key)
+
+
+def _literal(text: str) -> str:
+    return re.sub(rf"\\({_FOLDER.pattern})", r"\1", escaped(text))
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
+from exptrain.config.texts import map_texts
+
 HIDDEN = "***"
 
 Span = tuple[int, int]
@@ -60,11 +62,7 @@ def without_login(text: str) -> str:
 
 def without_logins(value: Any) -> Any:
     """`without_login` for each text in a config's value."""
-    if isinstance(value, dict):
-        return {name: without_logins(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_logins(item) for item in value]
-    return without_login(value) if isinstance(value, str) else value
+    return map_texts(value, without_login)
 
 
 def password_spans(text: str) -> list[Span]:

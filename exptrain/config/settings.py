@@ -9,6 +9,7 @@ from exptrain.errors import ConfigError, suggest
 
 Spec = dict[str, Any]
 """A `_target_` with its arguments, checked against the target's signature when it is built."""
+SPECIAL_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -196,6 +197,23 @@ class Tracking(Section):
     wait: Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+class Environment(Section):
+    env_set: dict[str, Annotated[str, BeforeValidator(str)]] = {}
+    env_copy: list[str] = []
+    chdir: bool = False
+
+
+class HydraSection(Section):
+    """Those of Hydra's own keys that change what a run does."""
+
+    job: Environment = Environment()
+    callbacks: dict[str, Spec | None] = {}
+    job_logging: dict[str, Any] | None = None
+    hydra_logging: dict[str, Any] | None = None
+    verbose: bool | str | list[str] = False
+    output_subdir: str | None = None
+
+
 class Settings(Section):
     choices: dict[str, str]
     """The option taken in each group, such as `{"strategy": "ddp_cpu"}`."""
@@ -211,6 +229,7 @@ class Settings(Section):
     loader: Loader
     tracking: Tracking
     hooks: Hooks = Hooks()
+    hydra: HydraSection = HydraSection()
 
     def changed(self, section: str, **values: Any) -> "Settings":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
@@ -297,4 +316,6 @@ def _explain(problem: Any) -> str:
         key = f"{key}.{next(iter(problem['input']))}"
     same_name = [known for known in known_keys() if known.split(".")[-1] == key.split(".")[-1]]
     hint = f"Did you mean {' or '.join(same_name)}?" if same_name else suggest(key, known_keys())
+    if len(problem["loc"]) == 1 and not hint.endswith("?"):
+        hint += " A key of your own is allowed if an interpolation uses it."
     return f"There is no key {key}. {hint}"

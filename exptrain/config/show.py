@@ -9,9 +9,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from exptrain.config import hydra_internals
-from exptrain.config.compose import Composer, explained
+from exptrain.config.compose import Composer
+from exptrain.config.explanations import explained
 from exptrain.config.groups import PRIMARY
-from exptrain.config.overrides import Override
 from exptrain.config.secrets import Redactor, without_login, without_logins
 from exptrain.errors import ConfigError, suggest
 
@@ -23,7 +23,7 @@ def show(options: argparse.Namespace) -> None:
         hydra.shell_completion(PRIMARY, options.overrides)
         return
     with explained(options.overrides), _yaml_without_logins(), contextlib.redirect_stdout(io.StringIO()) as shown:
-        words = [Override.parse(word).for_hydra() for word in options.overrides]
+        words = composer.words_for_hydra(composer.parse(options.overrides))
         if options.hydra_help:
             hydra.hydra_help(PRIMARY, hydra_internals.argument_parser(), options)
         elif options.info:

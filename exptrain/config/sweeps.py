@@ -17,7 +17,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import Field, ValidationError
 
 from exptrain.config import hydra_internals
-from exptrain.config.compose import Composer, explained
+from exptrain.config.compose import Composer
+from exptrain.config.explanations import explained
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import flatten
 from exptrain.config.settings import Count, Section, Seed, explain_value
@@ -25,12 +26,14 @@ from exptrain.errors import ConfigError, suggest
 
 MOST_RUNS = 10_000
 OUR_LAUNCHER = "exptrain.sweep.launcher.CoreLauncher"
+_DECIDE_THE_MODE = ("hydra.mode", "hydra.searchpath")
 _QUOTED_OR_ESCAPED = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\\([: \t])""")
 
 
 class Search(Section):
     trials: Annotated[Count, Field(le=MOST_RUNS)] | None
     seed: Seed
+    seeds: Count = 1
     prune: bool
     startup_trials: Annotated[int, Field(ge=0)]
     warmup_epochs: Annotated[int, Field(ge=0)]
@@ -64,22 +67,34 @@ class Sweep:
             yield dict(zip((axis.key for axis in self.axes), values, strict=True))
 
 
+def is_multirun(composer: Composer, words: Sequence[str]) -> bool:
+    """Whether `hydra.mode` asks for a sweep."""
+    with explained(words):
+        fixed = _fixed(composer, [o for o in composer.parse(words) if o.picks_option or o.key in _DECIDE_THE_MODE])
+        return bool(composer.load(fixed, RunMode.MULTIRUN).hydra.mode == RunMode.MULTIRUN)
+
+
 def read_sweep(composer: Composer, words: Sequence[str]) -> Sweep:
     with explained(words):
-        typed = {override.key: override for override in map(Override.parse, words)}
-        fixed = [o for o in typed.values() if o.key.startswith(("hydra.", "search.")) or not _axis(composer, o)]
+        typed = {override.key: override for override in composer.parse(words)}
+        fixed = _fixed(composer, list(typed.values()))
         whole = composer.load(fixed, RunMode.MULTIRUN)
         search = _plain(whole.search)
         in_files = dict(flatten(search.pop("space") or {})) | _plain(whole.hydra.sweeper.get("params") or {})
-        listed = (Override.parse(f"{key}={_as_typed(value)}") for key, value in in_files.items())
+        listed = composer.parse([f"{key}={_as_typed(value)}" for key, value in in_files.items()])
         varied = [o for o in listed if o.key not in typed] + [o for o in typed.values() if o not in fixed]
         axes = [axis for override in varied if (axis := _axis(composer, override))]
         fixed += [override for override in varied if not _axis(composer, override)]
         raw_path = _plain(whole.hydra.sweep, resolve=False)["dir"]
-        launcher, path = _plain(whole.hydra.launcher, resolve=False), Path(str(whole.hydra.sweep.dir)).expanduser()
+        with composer.resolvers(whole):
+            launcher, path = _plain(whole.hydra.launcher, resolve=False), Path(str(whole.hydra.sweep.dir)).expanduser()
     sweep = Sweep([str(o) for o in fixed], axes, checked_search(search), launcher, path, "${now:" in str(raw_path))
     _check(sweep)
     return sweep
+
+
+def _fixed(composer: Composer, overrides: list[Override]) -> list[Override]:
+    return [o for o in overrides if o.key.startswith(("hydra.", "search.")) or not _axis(composer, o)]
 
 
 def checked_search(values: dict[str, Any]) -> Search:
@@ -97,15 +112,20 @@ def launch_with_hydra(
 ) -> None:
     """Runs `work` for each run's number under a launcher that is not ours, such as Hydra's `basic`."""
     with explained():
-        overrides = [Override.parse(word) for word in sweep.fixed if word.startswith("hydra")]
+        # Each run applies the stored keys itself, so the launcher's own jobs must not.
+        overrides = [
+            Override.parse(word) for word in sweep.fixed if word.startswith(("hydra/launcher", "hydra.launcher"))
+        ]
         whole = composer.load(overrides, RunMode.MULTIRUN)
     with open_dict(whole):
+        if whole.hydra.launcher._target_ != sweep.launcher["_target_"]:  # A recipe chose it.
+            whole.hydra.launcher = sweep.launcher
         whole.hydra.sweep.dir = str(folder / "launcher")
     GlobalHydra.instance().initialize(hydra_internals.application(composer.loader))
     try:
-        context = HydraContext(composer.loader, hydra_internals.callbacks(whole))
+        context = HydraContext(composer.loader, hydra_internals.callbacks(None))
         launcher = Plugins.instance().instantiate_launcher(context, functools.partial(_run_numbered, work), whole)
-        own = [f"hydra.sweep.dir='{folder / 'launcher'}'", "hydra.sweep.subdir=${number}"]
+        own = [f"hydra.sweep.dir='{folder / 'launcher'}'", "hydra.sweep.subdir=${number}", "hydra.job.chdir=false"]
         for result in launcher.launch([[*own, f"+number={number}"] for number in numbers], 0):
             _ = result.return_value  # Raises what the job raised.
     finally:
@@ -141,6 +161,12 @@ def _check(sweep: Sweep) -> None:
             raise ConfigError(f"{axis.key} cannot vary in a sweep, whose runs are tracked and launched together.")
         if not axis.values and not sweep.search.trials:
             raise ConfigError(f"{axis.key} is a range to search in. Say how many runs to try, with search.trials=N.")
+    if sweep.search.seeds > 1 and not sweep.search.trials:
+        raise ConfigError("search.seeds applies to a search, with search.trials. In a grid, write seed=0,1,2.")
+    if sweep.search.seeds > 1 and any(axis.key == "seed" for axis in sweep.axes):
+        raise ConfigError("search.seeds gives each trial its seeds, so seed cannot be searched too.")
+    if (runs := (sweep.search.trials or 0) * sweep.search.seeds) > MOST_RUNS:
+        raise ConfigError(f"search.trials and search.seeds make {runs:,} runs, and the limit is {MOST_RUNS:,}.")
     if sweep.search.trials and not sweep.axes:
         raise ConfigError("search.trials needs something to search, such as 'optimizer.lr=log(1e-4,1e-1)'.")
     if sweep.search.trials and sweep.launcher["_target_"] != OUR_LAUNCHER:

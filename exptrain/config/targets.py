@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from exptrain.config.settings import Settings, Spec, explain_value
+from exptrain.config.settings import SPECIAL_KEYS, Settings, Spec, explain_value
+from exptrain.config.texts import escaped
 from exptrain.errors import ConfigError, ExptrainError, suggest
 from exptrain.system.failure import ChildFailed, describe
 from exptrain.system.process import trains_in_calling_process
@@ -23,6 +25,7 @@ FROM_DATA = "from_data"
 FROM_PYTHON = "from_python"
 """Stands in a config for a function that was passed to `exptrain.train`."""
 
+_CONVERSIONS = ("none", "partial", "object", "all")
 _passed: dict[str, Any] = {}
 
 
@@ -46,18 +49,25 @@ def bind(spec: Spec, key: str, **offered: Any) -> functools.partial[Any]:
     target = locate(spec["_target_"], f"{key}._target_")
     parameters = parameters_of(target)
     takes_anything = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if spec.get("_convert_", "all") not in _CONVERSIONS:
+        raise ConfigError(f"{key}._convert_={spec['_convert_']}: should be one of {', '.join(_CONVERSIONS)}.")
+    for name in (name for name in ("_partial_", "_recursive_") if not isinstance(spec.get(name, True), bool)):
+        raise ConfigError(f"{key}.{name}={spec[name]}: should be true or false.")
     arguments = {name: value for name, value in offered.items() if name in parameters}
     for name, value in spec.items():
-        if name in ("_target_", "_partial_", "_args_", "_convert_"):
+        if name in SPECIAL_KEYS:
             continue
         if name not in parameters and not takes_anything:
             hint = suggest(name, parameters.keys() - offered.keys() - {"params", "optimizer"})
             raise ConfigError(f"{key}.{name}: {spec['_target_']} takes no such argument. {hint}")
         is_unbuilt = name in getattr(target, "unbuilt_arguments", ())
-        arguments[name] = value if is_unbuilt else _built(value, f"{key}.{name}")
+        arguments[name] = value if is_unbuilt else _argument(value, f"{key}.{name}", spec)
         if spec["_target_"].startswith("exptrain."):
             arguments[name] = _as_annotated(target, name, arguments[name], f"{key}.{name}")
-    return functools.partial(target, *_built(spec.get("_args_", []), f"{key}._args_"), **arguments)
+    if not isinstance(positional := spec.get("_args_", []), list):
+        raise ConfigError(f"{key}._args_={positional}: should be a list, such as [{positional}].")
+    built = (_argument(value, f"{key}._args_.{index}", spec) for index, value in enumerate(positional))
+    return functools.partial(target, *built, **arguments)
 
 
 def callable_of(value: str | Spec, key: str) -> Callable[..., Any]:
@@ -110,7 +120,7 @@ def check(spec: Any, key: str) -> None:
     if not isinstance(spec, dict):
         return
     later = [name for name, value in spec.items() if "_target_" in str(value) or value == FROM_DATA]
-    for name in later:
+    for name in later if spec.get("_recursive_", True) else ():
         check(spec[name], f"{key}.{name}")
     if spec.get("_target_") is not None:
         bind({name: value for name, value in spec.items() if name not in later}, key)
@@ -164,13 +174,27 @@ def _absent(owner: Any, name: str) -> str:
     return f"{owner.__name__} has no {name}. {suggest(name, public)}"
 
 
-def _built(value: Any, key: str) -> Any:
+def _argument(value: Any, key: str, spec: Spec) -> Any:
+    """Dicts and lists are plain, unless the spec asks for Hydra's own, or leaves the building to its target."""
+    if not isinstance(value, dict | list):
+        return value
+    is_recursive = spec.get("_recursive_", True)
+    conversion = spec.get("_convert_", None if is_recursive else "none")
+    handed_down = {"_convert_": conversion} if conversion else {}
+    is_object = is_recursive and isinstance(value, dict) and "_target_" in value
+    built = _built(value, key, handed_down) if is_recursive else value
+    if conversion != "none" or is_object or spec["_target_"].startswith("exptrain."):
+        return built
+    return OmegaConf.create(escaped(built), flags={"allow_objects": True})
+
+
+def _built(value: Any, key: str, handed_down: Spec) -> Any:
     if isinstance(value, dict):
         if "_target_" in value:
-            return build(value, key)
-        return {name: _built(item, f"{key}.{name}") for name, item in value.items()}
+            return build(handed_down | value, key)
+        return {name: _built(item, f"{key}.{name}", handed_down) for name, item in value.items()}
     if isinstance(value, list):
-        return [_built(item, f"{key}.{index}") for index, item in enumerate(value)]
+        return [_built(item, f"{key}.{index}", handed_down) for index, item in enumerate(value)]
     return value
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from exptrain.config import targets
+from exptrain.config.hydra_job import environment_of
 from exptrain.data.arrays.predictions import input_record
 from exptrain.data.base import samples_of
 from exptrain.data.loading.nested import map_leaves
@@ -63,7 +64,7 @@ def _real_sample(run: SavedRun) -> bytes | str:
     if run.settings.choices["data"] == "python":
         return "that came from Python"
     trained = SavedRun(run.folder.path)
-    with trained.users_modules(), contextlib.chdir(trained.folder.home()):
+    with trained.users_modules(), contextlib.chdir(trained.working_directory):
         try:
             with targets.blamed_on("Reading it", quiet=True):
                 job = build_job(trained.settings, {"model": run.best_model()}, trained.saved_fit)
@@ -80,7 +81,11 @@ def _real_sample(run: SavedRun) -> bytes | str:
 
 
 def _predict_once(original: SavedRun, stripped: RunFolder, example: Path | None, pickled: bytes | None) -> Trial:
-    with contextlib.chdir(original.folder.home()), (run := SavedRun(stripped.path)).users_modules():
+    with (
+        environment_of(original.settings),
+        contextlib.chdir(original.folder.home()),
+        (run := SavedRun(stripped.path)).users_modules(),
+    ):
         run.best_model()
         request = _try_example(run, example) if example else None
         served = Served(stripped.path)

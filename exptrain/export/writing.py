@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.config.resolved import flatten
+from exptrain.config.variables import own_keys, variables_of, without
 from exptrain.errors import ConfigError
 from exptrain.export import code
 from exptrain.export.trial import try_out
@@ -55,6 +56,10 @@ def export(
         (scratch / "model").rename(output)
     if modules:
         notes.append(f"It carries your modules {', '.join(sorted(modules))}.")
+    if names := ", ".join(run.settings.hydra.job.env_set):
+        notes.append(
+            f"It does not carry hydra.job.env_set. If your model reads {names}, export that where it is served."
+        )
     if not fields:
         notes.append("It has no signature, since the run's samples do not begin with an array that is the input.")
     return output, notes + trial_notes
@@ -74,7 +79,8 @@ def _stripped_copy(run: SavedRun, path: Path) -> RunFolder:
     # best.pt replaces the pretrained weights, but for these two they also switch on a scaling of the input.
     if config["choices"]["model"] == "torchvision" and config["model"]["name"] not in ("googlenet", "inception_v3"):
         config["model"]["weights"] = None
-    folder.write_config(config)
+    config.pop("hydra", None)
+    folder.write_config(without(config, own_keys(config) - variables_of(config)))
     summary = {"format": FORMAT, "status": "finished", "directory": ".", "precision": run.settings.trainer.precision}
     folder.write("summary.json", summary)
     fitted = {key: value for key, value in run.fitted.preprocessing.items() if key != "list"}

@@ -23,7 +23,7 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
     if run.settings.choices["data"] == "python":
         raise ConfigError("This run got its data from Python, so no command can read it again.")
     model, settings = run.best_model(), _settings_for_testing(run)
-    with run.users_modules(), contextlib.chdir(run.folder.home()):
+    with run.users_modules(), contextlib.chdir(run.working_directory):
         job = build_job(settings, {"model": model}, run.saved_fit)
         if not len(job.data.test):
             raise ConfigError("This run has no test part. Name new data with data.path=….")

@@ -14,6 +14,7 @@ from torch import nn
 
 from exptrain.config import targets
 from exptrain.config.amend import amend
+from exptrain.config.hydra_job import HydraJob
 from exptrain.config.overrides import Override
 from exptrain.data.base import Fitted
 from exptrain.data.custom_queries import ARRAY_SUFFIXES
@@ -33,15 +34,21 @@ class SavedRun:
         self.folder = RunFolder.open(path)
         if not (self.folder.path / "best.pt").exists():
             raise ConfigError(f"{path} has no best.pt: the run has not reached its first validation.")
-        self.config = amend(self.folder.config(), overrides)
+        self._places = self.folder.places()
+        self.config = amend(self.folder.config(), overrides).placed(self._places)
         self.settings = self.config.settings
         if self.settings.trainer.precision == "auto":
             self.settings = self.settings.changed("trainer", precision=self.folder.summary()["precision"])
+        self._hydra_job = HydraJob(self.config, self._places, self.folder.summary().get("hydra", {}))
         self._overrides = overrides
         self.overridden = {Override.parse(word).key for word in overrides}
         if "trainer.device" in self.overridden and self.settings.trainer.device == "cuda":
             raise ConfigError("trainer.device=cuda applies to training. A finished run is evaluated on the CPU.")
         self._saved = self.folder.read("preprocessing.json")
+
+    @property
+    def working_directory(self) -> str:
+        return self._places["runtime.output_dir" if self.settings.hydra.job.chdir else "runtime.cwd"]
 
     @property
     def reader(self) -> str:
@@ -128,10 +135,11 @@ class SavedRun:
 
     @contextlib.contextmanager
     def users_modules(self) -> Iterator[None]:
-        """Makes the modules in the directory where the run was started importable, after all others."""
+        """Gives them the run's environment, and makes those where it was started importable, after all others."""
         home = str(self.folder.home())
         sys.path.append(home)
         try:
-            yield
+            with self._hydra_job.surroundings():
+                yield
         finally:
             sys.path.pop(max(index for index, entry in enumerate(sys.path) if entry == home))

@@ -7,10 +7,7 @@ forked process use CUDA once its parent has.
 import contextlib
 import contextvars
 import copy
-import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.parameter import is_lazy
 
 from exptrain.config import targets
+from exptrain.config.hydra_job import enter_working_directory
 from exptrain.config.resolved import Config
 from exptrain.launch.supervisor import Supervisor
 from exptrain.storage.folder import RunFolder
@@ -50,6 +48,5 @@ def train_here(
         afterwards.callback(targets.take_from_python, {})
         if not dist.is_initialized():
             afterwards.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        sys.path.append(str(Path.cwd()))
-        os.chdir(folder.home())
+        enter_working_directory(config.settings, folder.places())
         contextvars.copy_context().run(supervise)

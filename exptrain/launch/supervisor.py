@@ -80,14 +80,15 @@ class Supervisor:
         if config.settings.data.get("cache"):
             for name, part in self._job.data.parts():
                 cache.fill_cache(self._job.readers[name], part.rows, shared_zeros)
-        self._chosen: dict[str, Any] = dict(self._saved.get("chosen", {})) if self._saved else {}
-        """What was left to exptrain to choose. A run that resumes keeps it."""
-        self._job = self._with_compiling(self._with_precision(self._job))
+        earlier = self._saved or self._hosts.from_leader(self._checkpoint_of_original)
+        self._chosen: dict[str, Any] = dict(earlier.get("chosen", {})) if earlier else {}
+        """What was left to exptrain to choose. A run that resumes keeps it, and so does one that repeats another."""
+        self._job = self._with_compiling(self._with_precision(self._job), earlier)
         if self._job.compiling.batch_sizes and not choice.missing_for_step():
             say("Compiling the step, which takes 20 s or more unless an earlier run has done it.")
         self._job = self._with_layout(self._job)
         # Where the number of learners followed the workers, it stays what it was.
-        fixed = self._saved["strategy"].get("fixed", {}) if self._saved else {}
+        fixed = earlier["strategy"].get("fixed", {}) if earlier else {}
         self._ranks = RankGroup(self._job, fixed, folder, stop, self._hosts)
         for phase in map(self._job.of_phase, self._job.phase_names):
             schedules = phase.schedule_factory(self._ranks.strategy.steps_per_epoch)
@@ -124,10 +125,10 @@ class Supervisor:
             self._notes.append(f"trainer.precision=auto chose {precision}: {reason}.")
         return job.with_settings(job.settings.changed("trainer", precision=self._chosen["precision"]))
 
-    def _with_compiling(self, job: Job) -> Job:
+    def _with_compiling(self, job: Job, earlier: Saved | None) -> Job:
         """A run that resumes keeps its choice, also when it is made longer, unless `trainer.compile` is changed."""
         asked, kept = job.settings.trainer.compile, self._chosen.get("compile")
-        if kept is None and self._saved and asked is True and self._saved["config"]["trainer"].get("compile") is True:
+        if kept is None and earlier and asked is True and earlier["config"]["trainer"].get("compile") is True:
             compiling, notes = choice.of_model("inductor")  # What `true` meant to a checkpoint without a choice.
         elif kept and kept["backend"] and kept["asked"] == asked:
             compiling, notes = choice.of_model(kept["backend"])
@@ -163,6 +164,17 @@ class Supervisor:
         if saved:
             refuse_changes(saved["config"], self._config.stored)
         return saved, notes
+
+    def _checkpoint_of_original(self) -> Saved | None:
+        """Of the run that this one repeats, without the tensors."""
+        summary, saved = self._folder.summary(), None
+        if summary.get("repeats"):
+            with contextlib.suppress(ConfigError):
+                saved = newest_whole(RunFolder(summary["rerun_of"]).checkpoints())[0]
+        if not saved:
+            return None
+        strategy = {"fixed": saved["strategy"].get("fixed", {})}
+        return {"config": saved["config"], "chosen": saved.get("chosen", {}), "strategy": strategy}
 
     def _agree_with_leader(self) -> None:
         """The same data, and the same first weights, which another processor might have drawn differently."""

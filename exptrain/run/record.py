@@ -101,4 +101,4 @@ def write_first_files(folder: RunFolder, config: Config, uri: str | None, **more
         "ranks": [],
     }
     folder.write_config(config.stored)
-    folder.write("summary.json", summary | more)
+    folder.write("summary.json", summary | config.origin | more)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from exptrain.cluster.hosts import End, Hosts
+from exptrain.config.hydra_job import HydraJob, enter_working_directory, set_up_logging
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
@@ -61,6 +62,8 @@ class Runner:
         hosts: Hosts | None = None,
     ) -> None:
         self._hosts = hosts or Hosts()
+        self._places = folder.places()
+        config = config.placed(self._places)
         self._config, self._folder, self._uri, self._given, self._signals = config, folder, uri, given, signals
         self._recorder, self._terminal = Recorder(folder), Terminal(config.settings, quiet=quiet)
         self._redact = config.redactor(uri)
@@ -69,6 +72,9 @@ class Runner:
 
     def run(self) -> Summary:
         """Returns the summary of a finished run, and raises for any other end."""
+        return HydraJob(self._config, self._places, self._recorder.summary.get("hydra", {})).run(self._run)
+
+    def _run(self) -> Summary:
         with contextlib.closing(self._start_tracker()):
             obstacle = self._obstacle_to_forks()
             error = self._train_here(obstacle) if obstacle else self._train()
@@ -168,8 +174,8 @@ class Runner:
     def _supervise(self, channel: Channel) -> None:
         self._signals.stop.catch_signals()
         redirect_output(self._folder.logs / "setup.log", self._redact)
-        sys.path.append(str(Path.cwd()))
-        os.chdir(self._folder.home())
+        enter_working_directory(self._config.settings, self._places)
+        set_up_logging(self._config.settings)
         # Numerical libraries size their pools as they load. Each worker sets its own threads later.
         os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         from exptrain.launch.supervisor import Supervisor

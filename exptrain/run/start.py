@@ -20,6 +20,8 @@ from exptrain.run.signals import Signals
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, is_file_checksum
 from exptrain.tracking.address import tracking_uri, uri_on_return
 
+_OF_READING = ("preprocessing.json", "fingerprint.json")
+
 
 def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, Any], quiet: bool) -> Summary:
     """Trains into a new folder. A job that was restarted or requeued resumes the folder that it made before."""
@@ -28,24 +30,34 @@ def start_run(config: Config, path: Path, *, renumber: bool, given: dict[str, An
     earlier = bookmark.folder()
 
     def lead(hosts: Hosts) -> Summary:
-        uri = tracking_uri(config.settings.tracking)
         if earlier:
             bookmark.keep(earlier)
-            return _resume(RunFolder.open(earlier), config, uri, given, quiet, hosts)
+            folder = RunFolder.open(earlier)
+            return _resume(folder, config, tracking_uri(config, folder), given, quiet, hosts)
         folder = RunFolder.create(path, renumber=renumber)
         folder.refuse_if_used()
         with Signals() as signals, folder.locked():
             folder.refuse_if_used()
-            write_first_files(folder, config, uri)
-            bookmark.keep(folder.path)
             try:
+                uri = tracking_uri(config, folder)
+                write_first_files(folder, config, uri)
+                if config.origin.get("repeats"):
+                    _take_over_reading(RunFolder(config.origin["rerun_of"]), folder)
+                bookmark.keep(folder.path)
                 return Runner(config, folder, uri, given, signals, quiet=quiet, hosts=hosts).run()
             except ConfigError:
                 bookmark.discard()
-                folder.discard("summary.json", "config.yaml", "logs/setup.log")
+                folder.discard("summary.json", "config.yaml", "logs/setup.log", *_OF_READING)
                 raise
 
     return run_on_hosts(env, config, lead, has_folder=bool(earlier), given=given)
+
+
+def _take_over_reading(original: RunFolder, folder: RunFolder) -> None:
+    """As on resuming, the data must be the same, and is read by the rules that the original began with."""
+    for name in _OF_READING:
+        if (original.path / name).exists():
+            folder.write(name, original.read(name))
 
 
 def run_in_sweep(
@@ -87,7 +99,7 @@ def resume_run(path: str | Path, overrides: Sequence[str], *, given: dict[str, A
         config = amend(folder.config(), overrides)
         _refuse_other_objects(config, given)
         changes.refuse_missing_logins(config.settings)
-        uri = uri_on_return(config, folder.summary()["mlflow"]["tracking_uri"], overrides)
+        uri = uri_on_return(config, folder, overrides)
     lead = functools.partial(_resume, folder, config, uri, given, quiet)
     return run_on_hosts(launcher_environment_for(config), config, lead, has_folder=True, given=given)
 

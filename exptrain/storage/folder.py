@@ -107,6 +107,17 @@ class Folder:
         started_in = Path(self.summary()["directory"])
         return started_in if started_in.is_dir() else Path.cwd()
 
+    def places(self) -> dict[str, str]:
+        """The paths that Hydra would tell a job, by their keys."""
+        home, is_member = (self.home(), self.summary().get("sweep")) if self.is_taken else (Path.cwd(), False)
+        parents = map(SweepFolder, self.path.parents if is_member else ())
+        sweep = next((parent.path for parent in parents if parent.is_taken), self.path)
+        run_dir, sweep_dir = (
+            path.relative_to(home) if path.is_relative_to(home) else path for path in (self.path, sweep)
+        )
+        places = {"runtime.cwd": home, "runtime.output_dir": self.path, "run.dir": run_dir, "sweep.dir": sweep_dir}
+        return {key: str(path) for key, path in places.items()}
+
     def read(self, name: str) -> Any:
         try:
             return json.loads((self.path / name).read_bytes())
@@ -208,6 +219,13 @@ class SweepFolder(Folder):
     """Beside the runs' folders it holds a plan for each run, written before the run starts."""
 
     kind, summary_name = "sweep", "sweep.json"
+
+    def command(self) -> list[str]:
+        """What followed `exptrain`, with the overrides of each `resume` since."""
+        summary = self.summary()
+        rerun = ["rerun", summary["rerun_of"]] if summary.get("rerun_of") else []
+        config_dir = ["--config-dir", summary["config_dir"]] if summary["config_dir"] else []
+        return [*rerun, "-m", *config_dir, *summary["command"]]
 
     def plans(self) -> Iterator[dict[str, Any]]:
         if self.is_taken and (unwritten := self.summary().get(_UNWRITTEN)):

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator
 
-from exptrain.config.overrides import Override
 from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison
 from exptrain.sweep.differences import CONFIDENCE
@@ -47,9 +46,10 @@ def _how_to_add_seeds(comparison: Comparison) -> str:
     """The whole command, if these are the runs of one grid that lie in its folder."""
     sweeps = {entry.summary.get("sweep", {}).get("id") for entry in comparison.entries}
     folders = map(SweepFolder, [] if None in sweeps else comparison.entries[0].folder.path.absolute().parents)
-    sweep = next((folder.summary() for folder in folders if folder.is_ours), None)
-    if not sweep or sweeps != {sweep["id"]} or sweep["search"]:
+    folder = next((folder for folder in folders if folder.is_ours), None)
+    if not folder or sweeps != {folder.summary()["id"]}:
         return f"Train the leading rows again with -m and {_SEEDS}."
-    words = [word for word in sweep["command"] if Override.parse(word).key not in _REPLACED]
-    config_dir = ["--config-dir", sweep["config_dir"]] if sweep["config_dir"] else []
-    return f"To measure it: {shlex.join(['exptrain', '-m', *config_dir, *words, _SEEDS])}"
+    if folder.summary()["search"]:
+        return f"Search again with search.seeds=3, or try a leading row with: exptrain rerun DIR -m {_SEEDS}"
+    words = [word for word in folder.command() if word.lstrip("+").partition("=")[0] not in _REPLACED]
+    return f"To measure it: {shlex.join(['exptrain', *words, _SEEDS])}"

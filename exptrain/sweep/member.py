@@ -1,6 +1,7 @@
 """Trains one of a sweep's runs, wherever it was launched."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 
 from exptrain.config.resolved import Config
@@ -15,6 +16,8 @@ def train_planned(
     plan, summary = folder.plan(number), folder.summary()
     membership = {key: summary[key] for key in ("id", "name", "started")}
     membership |= {"run_name": plan["name"], "varied": plan["varied"]}
+    origin = {"command": folder.command(), "hydra": plan.get("hydra", {"mode": "MULTIRUN"})}
+    config = dataclasses.replace(config, origin=origin)
     with contextlib.chdir(folder.home()):
         uri = summary["mlflow"]["tracking_uri"]
         run_in_sweep(config, path / plan["dir"], uri, membership, sibling, multi_host)

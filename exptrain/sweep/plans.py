@@ -10,12 +10,17 @@ from typing import Any
 from exptrain.config import targets
 from exptrain.config.compose import Composer
 from exptrain.config.groups import GROUPS
+from exptrain.config.hydra_job import HydraJob
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import without_login
+from exptrain.config.settings import Spec
 from exptrain.errors import ConfigError
 
 Plan = dict[str, Any]
-"""`number`, `name`, the values that were `varied`, `dir` in the sweep's folder, and the `config` as it is stored."""
+"""`number`, `name`, the values that were `varied`, `dir` in the sweep's folder, and the `config` as it is stored.
+
+Newer plans also have the `hydra` facts of the launch, and `notes` on the config.
+"""
 
 _RESERVED = ("plans", "logs", "launcher", "jobs", "slurm", "..")
 
@@ -45,6 +50,7 @@ def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], numbe
         raise ConfigError(f"hydra.sweep.subdir gives '{composed.run_dir}'. Choose another name in the sweep's folder.")
     varied = {key: without_login(value) for key, value in values.items()}
     plan = {"number": number, "name": name, "varied": varied, "dir": str(composed.run_dir)}
+    plan |= {"hydra": composed.config.origin["hydra"], "notes": list(composed.notes)}
     return plan | {"config": composed.config.stored}, composed.config
 
 
@@ -56,15 +62,13 @@ def import_once() -> None:
         importlib.import_module(module)
 
 
-def check_targets(named: Iterable[tuple[str, Config]]) -> None:
+def check_targets(planned: Iterable[tuple[Plan, Config]], places: dict[str, str]) -> None:
     """Checks what can be checked without reading the data: classes, their arguments, and the data's path."""
-    import torch
-
-    from exptrain.data.paths import existing
     from exptrain.training.optim.param_groups import general_options
 
     seen = set()
-    for name, config in named:
+    for plan, unplaced in planned:
+        config = unplaced.placed(places)
         settings = config.settings
         scheduler = {key: value for key, value in settings.scheduler.spec.items() if value is not None}
         specs = {"data": settings.data, "model": settings.model, "strategy": settings.strategy.spec}
@@ -73,19 +77,28 @@ def check_targets(named: Iterable[tuple[str, Config]]) -> None:
             "scheduler": scheduler,
             "task.loss": settings.task.loss or {},
         }
+        specs |= {f"hydra.callbacks.{name}": spec or {} for name, spec in settings.hydra.callbacks.items()}
         try:
-            for key, spec in specs.items():
-                if (key, str(spec)) in seen:
-                    continue
-                seen.add((key, str(spec)))
-                targets.check(spec, key)
-                if key == "optimizer":
-                    with targets.blamed_on("optimizer", quiet=True):
-                        targets.bind(spec, key)([torch.zeros(2, 2)])
-                if key == "data" and isinstance(path := spec.get("path"), str) and not set(path) & set("*?["):
-                    existing(path, source=spec.get("source"))
+            with HydraJob(config, places, plan.get("hydra", {})).surroundings():  # Modules may read it on import.
+                for key, spec in specs.items():
+                    if (key, str(spec)) not in seen:
+                        seen.add((key, str(spec)))
+                        _check_target(spec, key)
         except ConfigError as error:
-            raise ConfigError(config.redactor()(f"{name}: {error}")) from None
+            raise ConfigError(config.redactor()(f"{plan['name']}: {error}")) from None
+
+
+def _check_target(spec: Spec, key: str) -> None:
+    import torch
+
+    from exptrain.data.paths import existing
+
+    targets.check(spec, key)
+    if key == "optimizer":
+        with targets.blamed_on("optimizer", quiet=True):
+            targets.bind(spec, key)([torch.zeros(2, 2)])
+    if key == "data" and isinstance(path := spec.get("path"), str) and not set(path) & set("*?["):
+        existing(path, source=spec.get("source"))
 
 
 def refuse_shared_folders(plans: Iterable[Plan]) -> None:

@@ -49,11 +49,9 @@ def _run_delegated(works: dict[int, Callable[[], None]], number: int) -> None:
 class SweepScheduler:
     """The caller holds the folder's lock."""
 
-    def __init__(
-        self, folder: SweepFolder, total: int, study: Study | None, signals: Signals, tracker: Tracker
-    ) -> None:
-        self._folder, self._total, self._signals, self._tracker = folder, total, signals, tracker
-        self._study, self._table, self._where = study, StatusTable(total), short_path(folder.path)
+    def __init__(self, folder: SweepFolder, study: Study | None, signals: Signals, tracker: Tracker) -> None:
+        self._folder, self._signals, self._tracker = folder, signals, tracker
+        self._study, self._table, self._where = study, StatusTable(self._count_runs), short_path(folder.path)
         self._runs: dict[int, RunFolder] = {}
         self._planned: dict[int, Config] = {}
         self._queued: dict[int, int | None] = {}  # With the cores that each run asks for.
@@ -82,7 +80,7 @@ class SweepScheduler:
                 self._queued[number] = cores_wanted(config.settings)
 
     def run_here(self, launcher: CoreLauncher) -> None:
-        self._table.screen.row("sweep", f"{self._total} runs on {launcher.cores} cores, in {self._where}")
+        self._table.screen.row("sweep", f"{self._count_runs()} runs on {launcher.cores} cores, in {self._where}")
         try:
             while self._start_what_fits(launcher) and not self._signals.insisted:
                 for number, failure in launcher.ended(_POLL_SECONDS).items():
@@ -145,7 +143,7 @@ class SweepScheduler:
         """Reports, and raises unless every run is finished or pruned."""
         screen, counts = self._table.screen, self._table.counts()
         failed = {number: line for number, line in self._table.lines.items() if line.state == "failed"}
-        is_complete = counts["finished"] + counts["pruned"] + counts["failed"] == self._total
+        is_complete = counts["finished"] + counts["pruned"] + counts["failed"] == self._count_runs()
         comparison = Comparison(self._folder.runs())
         if is_complete and counts["finished"]:
             report(comparison, self._folder.path, screen)
@@ -180,13 +178,20 @@ class SweepScheduler:
                 raise Interrupted(so_far + message, stop.signal)
             raise Interrupted(f"{so_far}The sweep was stopped. Go on with: {resume}", stop.signal or signal.SIGTERM)
         if failed:
-            raise TrainingError(f"{len(failed)} of {self._total} runs failed:{causes}")
+            raise TrainingError(f"{len(failed)} of {self._count_runs()} runs failed:{causes}")
+
+    def _states(self) -> dict[int, str]:
+        return {number: line.state for number, line in self._table.lines.items()}
+
+    def _count_runs(self) -> int:
+        """In a search with seeds, it falls as trials are pruned."""
+        return len(self._runs) + (len(list(self._study.runs_to_come(self._states()))) if self._study else 0)
 
     def _start_what_fits(self, launcher: CoreLauncher) -> bool:
         """Starts, in order, the queued runs that fit the free cores. Returns whether anything is running."""
         while launcher.free and not self._signals.stop.signal:
-            if not self._queued and self._study and len(self._runs) < self._total:
-                plan, config = self._study.plan(len(self._runs))
+            if not self._queued and self._study and (drawn := self._study.next_run(self._states())) is not None:
+                plan, config = self._study.plan(drawn)
                 self._folder.write_plan(plan)
                 self.add(plan, config)
                 continue

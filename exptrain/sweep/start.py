@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +11,24 @@ from typing import Any
 
 from exptrain.cluster.launcher_environment import LauncherEnvironment
 from exptrain.cluster.restarts import Bookmark
+from exptrain.config import hydra_keys
 from exptrain.config.amend import amend
 from exptrain.config.changes import has_more_to_do, refuse_changes, refuse_missing_logins
 from exptrain.config.compose import Composer
+from exptrain.config.hydra_job import HydraJob, environment_of
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import overrides_as_before
 from exptrain.config.resolved import Config, flatten
 from exptrain.config.secrets import HIDDEN, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
+from exptrain.config.stored import StoredComposer
 from exptrain.config.sweeps import OUR_LAUNCHER, Sweep, launch_with_hydra, read_sweep
 from exptrain.config.targets import strategy_declares
 from exptrain.errors import ConfigError
 from exptrain.run.record import new_summary
+from exptrain.run.rerun import origin_of, refuse_what_was_not_stored
 from exptrain.run.signals import Signals
+from exptrain.run.terminal import Terminal
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.sweep import plans
 from exptrain.sweep.launcher import CoreLauncher
@@ -34,38 +40,44 @@ from exptrain.tracking.tracker import Tracker
 _MOST_CHECKED = 20
 
 
-def start_sweep(words: Sequence[str], config_dir: str | None) -> None:
-    composer = Composer(config_dir)
+def start_sweep(composer: Composer, words: Sequence[str]) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1":
+        raise ConfigError("torchrun starts the processes of one run, not a sweep. Drop -m, or drop torchrun.")
     sweep = read_sweep(composer, words)
     points = _extremes(sweep) if sweep.search.trials else sweep.grid()
     planned = [plans.plan_run(composer, sweep.fixed, values, number) for number, values in enumerate(points)]
     plans.refuse_shared_folders(plan for plan, _ in planned)
-    example = planned[0][1]
+    example, origin = planned[0][1], origin_of(composer)
+    for _, config in planned if origin else ():
+        refuse_what_was_not_stored(config)
+    for note in dict.fromkeys(note for plan, _ in planned for note in plan["notes"]):
+        Terminal(example.settings).note(note)
     fixed_path = None if sweep.path_is_default else sweep.path
     bookmark = Bookmark(LauncherEnvironment.read(), example.stored | {"sweep": list(words)}, fixed_path)
     if earlier := bookmark.folder(SweepFolder):  # The job that this command is in was requeued.
         resume_sweep(str(earlier), [])
         return
     _check_for_slurm(sweep, sweep.path, planned)
-    uri = tracking_uri(example.settings.tracking)
     folder = SweepFolder.create(sweep.path, renumber=sweep.path_is_default)
-    with Signals() as signals, folder.locked():
+    with Signals() as signals, folder.locked(), contextlib.ExitStack() as closing:
         _refuse_if_used(folder, [plan for plan, _ in planned])
-        with contextlib.closing(_tracker(folder, uri, example, signals)) as tracker:
-            try:
-                _import_and_check(planned, sweep, folder.path)
-            except ConfigError:
-                tracker.close()
-                folder.discard()
-                raise
-            for stale in folder.path.glob("plans/[0-9]*.json"):  # An earlier release wrote them before sweep.json.
-                stale.unlink()
-            space = _space(composer, sweep) if sweep.search.trials else None
-            planned = [] if space else planned
-            summary = new_summary(uri) | _description(sweep, words, config_dir, example)
-            bookmark.keep(folder.path)
-            folder.write_summary_and_plans(summary | {"search": space}, [plan for plan, _ in planned])
-            _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
+        try:
+            uri = tracking_uri(example, folder)
+            tracker = closing.enter_context(contextlib.closing(_tracker(folder, uri, example, signals)))
+            with contextlib.chdir(origin.get("directory", ".")):
+                _import_and_check(planned, sweep, folder)
+        except ConfigError:
+            closing.close()
+            folder.discard()
+            raise
+        for stale in folder.path.glob("plans/[0-9]*.json"):  # An earlier release wrote them before sweep.json.
+            stale.unlink()
+        space = _space(composer, sweep) if sweep.search.trials else None
+        planned = [] if space else planned
+        summary = new_summary(uri) | _description(sweep, words, composer, example) | origin
+        bookmark.keep(folder.path)
+        folder.write_summary_and_plans(summary | {"search": space}, [plan for plan, _ in planned])
+        _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
 
 
 def resume_sweep(path: str, overrides: Sequence[str]) -> None:
@@ -75,12 +87,11 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
     with Signals() as signals, folder.locked():
         summary = folder.summary()
         planned = [_amended(folder, plan, run_overrides) for plan in folder.plans()]
-        config_dir, space = summary["config_dir"], summary["search"]
+        space = summary["search"]
         as_before = overrides_as_before(space["config"], summary["command"] + space["axes"]) if space else []
         command = _command(summary, [*as_before, *overrides])
         with contextlib.chdir(folder.home()):
-            # A grid's configs are all in its plans, so only the launcher is composed again.
-            composer = Composer(config_dir if space or Path(config_dir or ".").is_dir() else None)
+            composer = _composer_again(summary)
             if summary.get("slurm") and not _picks_launcher(overrides):
                 sweep = _with_saved_launcher(summary["slurm"], overrides)
             else:
@@ -95,13 +106,23 @@ def resume_sweep(path: str, overrides: Sequence[str]) -> None:
                 f"{len(jobs.living)} of this sweep's runs are still in Slurm's queue. Resume without overrides to "
                 f"follow them, or first stop them with: scancel {' '.join(jobs.names())}"
             )
-        uri = uri_on_return(example, summary["mlflow"]["tracking_uri"], run_overrides)
+        uri = uri_on_return(example, folder, run_overrides)
         with contextlib.closing(_tracker(folder, uri, example, signals)) as tracker:
             with contextlib.chdir(folder.home()):
-                _import_and_check(planned, sweep, folder.path)
+                _import_and_check(planned, sweep, folder)
             summary |= {"command": [without_login(word) for word in command], "slurm": _slurm_of(sweep)}
             folder.write_summary_and_plans(summary, [plan for plan, _ in planned] if run_overrides else [])
             _schedule(folder, sweep, composer, planned, example, tracker, signals, jobs)
+
+
+def _composer_again(summary: Summary) -> Composer:
+    """A grid's configs are all in its plans, so only its launcher is composed again."""
+    config_dir, space = summary["config_dir"], summary["search"]
+    if not space:
+        return Composer(config_dir if Path(config_dir or ".").is_dir() else None, as_before=True)
+    if space.get("original"):
+        return StoredComposer(space["original"], config_dir)
+    return Composer(config_dir, as_before="seeds" not in space)
 
 
 def _picks_launcher(words: Sequence[str]) -> str | None:
@@ -154,18 +175,19 @@ def _refuse_if_used(folder: SweepFolder, planned: list[Plan]) -> None:
 
 def _tracker(folder: SweepFolder, uri: str | None, example: Config, signals: Signals) -> Tracker:
     """Started before our own imports, so that its start-up does not take a core from the first run."""
-    return Tracker(folder, uri, signals.stop, example.redactor(uri))
+    with environment_of(example.settings):
+        return Tracker(folder, uri, signals.stop, example.redactor(uri))
 
 
-def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Path) -> None:
+def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, folder: SweepFolder) -> None:
     plans.import_once()
     from exptrain.training.device import gpus_hidden
 
     # The runs inherit the user's modules, which may choose a device as they are imported.
     is_on_cpu = all(config.settings.trainer.device == "cpu" for _, config in planned)
     with gpus_hidden() if is_on_cpu else contextlib.nullcontext():
-        plans.check_targets((plan["name"], config) for plan, config in planned)
-    nodes = resolved_launcher(sweep.launcher, path, planned[0][1].stored)["nodes"] if _slurm_of(sweep) else 1
+        plans.check_targets(planned, folder.places())
+    nodes = resolved_launcher(sweep.launcher, folder.path, planned[0][1].stored)["nodes"] if _slurm_of(sweep) else 1
     for _, config in planned if nodes > 1 else ():
         # The job would refuse it too, but only after its wait in the queue.
         if not strategy_declares(config.settings, "crosses_hosts", default=True):
@@ -180,7 +202,8 @@ def _import_and_check(planned: list[tuple[Plan, Config]], sweep: Sweep, path: Pa
 
 
 def _is_sweep_key(word: str) -> bool:
-    return Override.parse(word).key.startswith(("search.", "hydra.", "hydra/"))
+    key = Override.parse(word).key
+    return key.startswith(("search.", "hydra.", "hydra/")) and not key.startswith(hydra_keys.STORED)
 
 
 def _amended(folder: SweepFolder, plan: Plan, words: list[str]) -> tuple[Plan, Config]:
@@ -197,12 +220,16 @@ def _space(composer: Composer, sweep: Sweep) -> dict[str, Any]:
     if not sweep.search.trials:
         raise ConfigError("This sweep is a search, so search.trials needs a number.")
     config = plans.plan_run(composer, sweep.fixed, _extremes(sweep)[0], 0)[1]
-    return {"axes": [without_login(str(dataclasses.astuple(axis))) for axis in sweep.axes], "config": config.stored}
+    axes = [without_login(str(dataclasses.astuple(axis))) for axis in sweep.axes]
+    original = composer.original if isinstance(composer, StoredComposer) else None
+    return {"axes": axes, "config": config.stored, "seeds": sweep.search.seeds, "original": original}
 
 
 def _refuse_other_search(before: dict[str, Any], now: dict[str, Any]) -> None:
     if before["axes"] != now["axes"]:
         raise ConfigError("search.space cannot change when resuming. Put it back, or start a new search.")
+    if before.get("seeds", 1) != now["seeds"]:
+        raise ConfigError(f"search.seeds cannot change when resuming, and this search has {before.get('seeds', 1)}.")
     refuse_changes(before["config"], now["config"])
     if has_more_to_do(before["config"], now["config"]):
         raise ConfigError(
@@ -224,16 +251,18 @@ def _schedule(
     from exptrain.sweep.search import Study
 
     study = Study(folder, sweep, composer, example.settings) if sweep.search.trials else None
-    scheduler = SweepScheduler(folder, max(sweep.search.trials or 0, len(planned)), study, signals, tracker)
+    scheduler = SweepScheduler(folder, study, signals, tracker)
     for plan, config in planned:
         scheduler.add(plan, config)
-    if sweep.launcher["_target_"] == OUR_LAUNCHER:
-        scheduler.run_here(CoreLauncher(sweep.launcher["cores"]))
-    elif _slurm_of(sweep):
-        scheduler.submit(jobs, resolved_launcher(sweep.launcher, folder.path, example.stored))
-    else:
-        scheduler.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
-    scheduler.finish(example.settings.tracking.wait)
+    places = folder.places()
+    with HydraJob(example.placed(places), places, {"mode": "MULTIRUN"}).multirun():
+        if sweep.launcher["_target_"] == OUR_LAUNCHER:
+            scheduler.run_here(CoreLauncher(sweep.launcher["cores"]))
+        elif _slurm_of(sweep):
+            scheduler.submit(jobs, resolved_launcher(sweep.launcher, folder.path, example.stored))
+        else:
+            scheduler.delegate(functools.partial(launch_with_hydra, composer, sweep, folder.path))
+        scheduler.finish(example.settings.tracking.wait)
 
 
 def _extremes(sweep: Sweep) -> list[dict[str, str]]:
@@ -243,13 +272,13 @@ def _extremes(sweep: Sweep) -> list[dict[str, str]]:
     return [first, *(first | other for other in others)]
 
 
-def _description(sweep: Sweep, words: Sequence[str], config_dir: str | None, example: Config) -> Summary:
+def _description(sweep: Sweep, words: Sequence[str], composer: Composer, example: Config) -> Summary:
     tracking, kind = example.stored["tracking"], "search" if sweep.search.trials else "sweep"
     varied = ", ".join(plans.short_keys([axis.key for axis in sweep.axes]).values())
     return {
         "name": str(tracking["run_name"] or (f"{kind} over {varied}" if varied else kind)),
         "command": [without_login(word) for word in words],
-        "config_dir": config_dir and str(Path(config_dir).absolute()),
+        "config_dir": composer.config_dir and str(Path(composer.config_dir).absolute()),
         "slurm": _slurm_of(sweep),
         "experiment": str(tracking["experiment"]),
     }

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rich.live import Live
@@ -42,8 +43,8 @@ class RunStatus:
 
 
 class StatusTable:
-    def __init__(self, total: int) -> None:
-        self.screen, self._total = Screen(), total
+    def __init__(self, count_runs: Callable[[], int]) -> None:
+        self.screen, self._count_runs = Screen(), count_runs
         self.lines: dict[int, RunStatus] = {}
         # No refreshing thread and no redirected output, because this process forks.
         options = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
@@ -52,12 +53,16 @@ class StatusTable:
 
     def counts(self) -> Counter[str]:
         """The runs in each state. A search's trials that are yet to be drawn count as queued."""
-        return Counter(line.state for line in self.lines.values()) + Counter(queued=self._total - len(self.lines))
+        return Counter(line.state for line in self.lines.values()) + Counter(
+            queued=self._count_runs() - len(self.lines)
+        )
 
     def announce(self, number: int) -> None:
         if not self._live:
             line = self.lines[number]
-            text = f"{number + 1}/{self._total}  {line.name}  {line.error or line.progress}"
+            text = (
+                f"{list(self.lines).index(number) + 1}/{self._count_runs()}  {line.name}  {line.error or line.progress}"
+            )
             self.screen.row(line.state, text.rstrip())
 
     def is_due(self) -> bool:

@@ -7,26 +7,33 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote, unquote, unquote_to_bytes
 
+from exptrain.config.hydra_job import environment_of
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import HIDDEN, split_login, usable_without_login, without_login
-from exptrain.config.settings import Tracking
 from exptrain.errors import ConfigError
+from exptrain.storage.folder import Folder
 
 DEFAULT_STORE = Path("outputs/mlflow.db")
 _SQLITE = "sqlite:///"
 _SERVERS = ("http", "https", "postgresql", "mysql", "mssql")
 
 
-def tracking_uri(settings: Tracking) -> str | None:
-    return resolve_uri(settings.uri) if settings.enabled else None
+def tracking_uri(config: Config, folder: Folder) -> str | None:
+    """The store of a new run or sweep. The config of a rerun has lost the login."""
+    tracking = config.placed(folder.places()).settings.tracking
+    if not tracking.enabled:
+        return None
+    with environment_of(config.settings):
+        return returning_uri(tracking.uri, None) if HIDDEN in str(tracking.uri) else resolve_uri(tracking.uri)
 
 
-def uri_on_return(config: Config, recorded: str | None, overrides: Sequence[str]) -> str | None:
+def uri_on_return(config: Config, folder: Folder, overrides: Sequence[str]) -> str | None:
     """The store of a resumed run. `tracking.uri` counts only if it is an override or comes from the environment."""
-    tracking = config.settings.tracking
+    tracking, recorded = config.placed(folder.places()).settings.tracking, folder.summary()["mlflow"]["tracking_uri"]
     is_typed = any(word.lstrip("+").startswith("tracking.uri=") for word in overrides)
     is_current = is_typed or "${" in str(config.stored["tracking"]["uri"])
-    return returning_uri(recorded, tracking.uri if is_current else None) if tracking.enabled else None
+    with environment_of(config.settings):
+        return returning_uri(recorded, tracking.uri if is_current else None) if tracking.enabled else None
 
 
 def returning_uri(recorded: str | None, given: str | None) -> str:
