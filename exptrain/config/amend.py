@@ -28,12 +28,14 @@ def amend(stored: dict[str, Any], words: Sequence[str]) -> Config:
     return amended
 
 
-def with_values(stored: dict[str, Any], overrides: Sequence[Override], typed_in: Path) -> dict[str, Any]:
+def with_values(
+    stored: dict[str, Any], overrides: Sequence[Override], typed_in: Path, or_sweep: str = ""
+) -> dict[str, Any]:
     config = OmegaConf.create(stored)
     for override in overrides:
         parsed = OverridesParser.create().parse_override(override.for_hydra())
         if parsed.is_sweep_override():
-            raise ConfigError(f"{override.key} has several values. Write a list as [a,b].")
+            raise ConfigError(f"{override.key} has several values. Write a list as [a,b]{or_sweep}.")
         value = None if override.value is None else parsed.value()
         # The run's own paths are relative to where it was started; a new one is relative to where it was typed.
         if is_path(override.key) and isinstance(value, str) and "${" not in value:

@@ -165,10 +165,10 @@ class Composer:
             except KeyError as error:  # Hydra wraps the errors of configs, but not that of `os.environ`.
                 raise ConfigError(f"hydra.job.env_copy names {error.args[0]}, which is not set. Export it.") from None
             except ConfigCompositionException as error:
-                absent = re.search(r"To append to your default list use \+(.*)", str(error))
-                if not absent or absent[1] not in words:
+                absent = re.search(r"To append to your default list use \+([^=]*=)", str(error))
+                if not absent or not any(word.startswith(absent[1]) for word in words):
                     raise
-                words[words.index(absent[1])] = f"+{absent[1]}"
+                words = ["+" * word.startswith(absent[1]) + word for word in words]
 
     def _job_config(self, whole: DictConfig, node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
         raw, choices = _without_hydra(whole), _choices(node["runtime"])

@@ -68,7 +68,7 @@ class StoredComposer(Composer):
         earlier = {pick.key: raw["choices"].get(pick.key) for pick in picks}
         let_options_win(self, raw, [o for o in overrides if not _is_value(o)], earlier, in_other_sections=True)
         values = [override for override in overrides if _is_value(override)]
-        raw = with_values(raw | {"choices": chosen}, values, Path(self.original["typed_in"]))
+        raw = with_values(raw | {"choices": chosen}, values, Path(self.original["typed_in"]), ", or add -m")
         for override in values:  # Elsewhere a key must stay, and null switches it off.
             if override.value is None and override.key.startswith((*BUILT_FROM_TARGET, "hydra.", "task.metrics.")):
                 remove(raw, override.key)

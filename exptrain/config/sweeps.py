@@ -137,7 +137,8 @@ def _run_numbered(work: Callable[[int], None], config: DictConfig) -> None:
 
 
 def _axis(composer: Composer, override: Override) -> Axis | None:
-    parsed = OverridesParser.create(composer.loader).parse_override(override.for_hydra())
+    # `parse_override` would not hand on the loader, which `glob` needs.
+    [parsed] = OverridesParser.create(composer.loader).parse_overrides([override.for_hydra()])
     if not parsed.is_sweep_override():
         return None
     sweep: Any = parsed.value()

@@ -37,6 +37,63 @@ def test_a_recipes_values_do_not_leak_into_another_option():
     assert (other.strategy.transport, other.strategy.workers, other.seed) == ("auto", 3, 7)
 
 
+def write(files):
+    for name, text in files.items():
+        (path := Path(f"conf/{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("# @package _global_\n" * name.startswith("experiment") + text)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "picked", "alone"),
+    [
+        ("optimizer: {_target_: torch.optim.RMSprop, alpha: 0.5}", "optimizer=sgd optimizer.lr=0.3", None),
+        ("scheduler: {_target_: torch.optim.lr_scheduler.ExponentialLR, gamma: 0.5}", "scheduler=none", None),
+        ("model: {_target_: mine.Net, width: 3}", "model=mlp", None),
+        ("strategy: {_target_: mine.Gossip}", "strategy=single", None),
+        ("data: {_target_: mine.read}", "data=digits", None),
+        ("task: {kind: regression, outputs: probabilities}", "task=auto", "task.outputs=probabilities"),
+        ("split: {kind: kfold, folds: 3, fold: 1, test: 0.2}", "split=random", "split=random split.test=0.2"),
+        (
+            "defaults: [/trainer: quick]\ntrainer: {epochs: 7, patience: 2}",
+            "trainer=long",
+            "trainer=long trainer.patience=2",
+        ),
+        ("defaults: [/model/head: a]\nmodel: {head: {width: 2}}", "model/head=b model=custom model._target_=a.B", None),
+        ("optimizer: {lr: 0.5}", "optimizer=sgd", "optimizer.lr=0.5"),
+        (
+            "defaults: [override /model: custom]\nmodel: {_target_: a.B}",
+            "model=custom",
+            "model=custom model._target_=a.B",
+        ),
+        (
+            "optimizer: {_target_: a.B, lr: 0.5}",
+            "optimizer=sgd optimizer._target_=a.C",
+            "optimizer._target_=a.C optimizer.lr=0.5",
+        ),
+    ],
+)
+def test_an_option_that_the_command_picks_wins(in_file, picked, alone):
+    write({"experiment/mine": in_file, "trainer/quick": "epochs: 1", "trainer/long": "epochs: 10"})
+    write({"model/head/a": "_target_: a.A", "model/head/b": "_target_: a.B"})
+    ours, expected = settings("+experiment=mine", *picked.split()), settings(*(alone or picked).split())
+    assert ours.model_dump(exclude={"choices"}) == expected.model_dump(exclude={"choices"})
+
+
+def test_a_note_names_the_arguments_that_another_class_inherits():
+    write({"experiment/mine": "optimizer: {_target_: torch.optim.RMSprop, lr: 0.02}"})
+    composed = Composer().compose(["+experiment=mine"])
+    assert composed.config.settings.optimizer["momentum"] == 0.9
+    assert [note.partition(". ")[0] for note in composed.notes] == [
+        "torch.optim.RMSprop inherits momentum=0.9 from optimizer=sgd"
+    ]
+    assert not Composer().compose(["+experiment=mine", "optimizer.momentum=0"]).notes
+
+
+def test_the_runs_of_a_sweep_share_the_time():
+    composer = Composer()
+    assert len({composer.compose(["tracking.run_name=${now:%f}"]).config.settings.tracking.run_name for _ in "ab"}) == 1
+
+
 @pytest.mark.parametrize(
     ("words", "in_file", "model"),
     [

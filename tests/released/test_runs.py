@@ -1,6 +1,7 @@
 """The runs, sweeps, store and model that release 0.1.0 wrote give what they gave in that release."""
 
 import pickle
+import re
 import shutil
 import warnings
 from importlib.metadata import version
@@ -79,7 +80,23 @@ def test_a_run_on_awkward_files_goes_on_as_it_began(name):
         warnings.warn("The installed libraries write this data as other bytes, so it is not checked.", stacklevel=1)
         config = Path("run/config.yaml")
         config.write_text(config.read_text().replace("check_data: true", "check_data: false"))
+    if name in ("dim-images", "label-full-stop", "trend-default-model", "uint8-hdf5"):
+        finish("rerun", "run", "hydra.run.dir=again")
+        assert_close(Run("again").weights(), Run("run").weights(), 1e-6)
     assert_as_released(expected)
+
+
+REPEATING = [name for name in RUNS if not re.search("hogwild|pool|interrupted", name)]
+
+
+@pytest.mark.parametrize(
+    "name", [name if "table" in name else pytest.param(name, marks=pytest.mark.thorough) for name in REPEATING]
+)
+def test_a_rerun_trains_what_the_release_trained(name):
+    """The initial weights are drawn in fp32, whose last bit may differ between processors."""
+    frozen.unpack(name)
+    finish("rerun", "run", "hydra.run.dir=again")
+    assert_close(Run("again").weights(), Run("run").weights(), 1e-6)
 
 
 def test_sliced_optimizer_state_resumes_on_another_number_of_workers():
