@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,14 +11,14 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
-from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from exptrain.config import hydra_keys
 from exptrain.config.explanations import explained
-from exptrain.config.groups import GROUPS, PACKAGED, PRIMARY, shadowing, users_folders
-from exptrain.config.hydra_internals import config_loader, content_of
+from exptrain.config.files import ConfigFiles, choices_in, without_hydra
+from exptrain.config.groups import GROUPS, PRIMARY, shadowing, users_folders
+from exptrain.config.links import links_of
 from exptrain.config.options import BUILT_FROM_TARGET, let_options_win
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import (
@@ -32,7 +30,7 @@ from exptrain.config.packaged import (
     is_set_by_options,
     option_defaults,
 )
-from exptrain.config.resolved import Config, flatten, resolve
+from exptrain.config.resolved import Config, resolve
 from exptrain.config.secrets import Redactor
 from exptrain.config.slurm import SLURM_LAUNCHER
 from exptrain.config.texts import escaped
@@ -52,18 +50,14 @@ class Composed:
 
 
 class Composer:
-    """Composes the packaged files, those in ./conf, and those in `config_dir`. The later win.
-
-    `as_before` is for a search that began before Hydra's job keys applied and options won. Its trials must compete.
-    """
+    """`as_before` is for a search that began before Hydra's job keys applied and options won: its trials compete."""
 
     def __init__(self, config_dir: str | Path | None = None, *, as_before: bool = False) -> None:
-        if config_dir is not None and not Path(config_dir).is_dir():
-            raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
         setup_globals()
         JobRuntime().set("name", "exptrain")
         self.config_dir, self._as_before, self._now = config_dir, as_before, datetime.now()
-        self.loader = config_loader(PACKAGED, users_folders(config_dir))
+        self.files = ConfigFiles(config_dir)
+        self.loader = self.files.loader
 
     def compose(self, words: Sequence[str], given: Sequence[str] = (), number: int | None = None) -> Composed:
         """`words` are the overrides, and `given` names the groups whose object is passed from Python.
@@ -82,16 +76,18 @@ class Composer:
             dirname = node["job"]["override_dirname"].replace("++", "")
             whole.hydra.job.override_dirname = node["job"]["override_dirname"] = Redactor({}, texts=words)(dirname)
             raw = self._job_config(whole, node, overrides)
+            notes = self._notes(raw, overrides)
+            raw = _without_launch_variables(_with_given(raw, overrides, given), node, overrides)
             if not self._as_before:
                 hydra_keys.refuse_without_effect(node)
             with self.resolvers(whole):
-                config = resolve(_without_launch_variables(_with_given(raw, overrides, given), node, overrides))
+                config = resolve(raw)
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
                 node["job"]["name"] = whole.hydra.job.name
         check_arguments(config.settings)
         facts = hydra_keys.launch_facts(node, words, in_sweep=number is not None)
-        config = dataclasses.replace(config, origin={"command": self.command(words), "hydra": facts})
-        notes = self._notes(raw, overrides)
+        origin = {"command": self.command(words), "hydra": facts, "links": links_of(raw, config.stored)}
+        config = dataclasses.replace(config, origin=origin)
         if number is None and node["sweeper"].get("params"):
             notes.append("hydra.sweeper.params applies only with -m, or with hydra.mode=MULTIRUN.")
         return Composed(config, run_dir, "${now:" in str(node["run"]["dir"]), notes)
@@ -101,42 +97,13 @@ class Composer:
         return [*(["--config-dir", str(self.config_dir)] if self.config_dir else []), *hydra_keys.safe_to_store(words)]
 
     def parse(self, words: Sequence[str]) -> list[Override]:
-        """Tells the user's own groups from keys."""
-        overrides = [Override.parse(word) for word in words]
+        overrides = self.files.parse(words)
         for override in () if self._as_before else overrides:
             hydra_keys.refuse_unknown(override)
-        search_path = [override.for_hydra() for override in overrides if override.key == "hydra.searchpath"]
-        if search_path and str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # For `pkg://`, as beside a script of the user's.
-
-        def is_own_group(key: str) -> bool:
-            is_candidate = key.replace("-", "_").isidentifier() and key not in GROUPS
-            return is_candidate and bool(self.loader.get_group_options(key, config_name=PRIMARY, overrides=search_path))
-
-        return [dataclasses.replace(override, is_own_group=is_own_group(override.key)) for override in overrides]
+        return overrides
 
     def load(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> DictConfig:
-        return self._from_files(overrides, mode)[0]
-
-    def words_for_hydra(self, overrides: Sequence[Override]) -> list[str]:
-        return self._from_files(overrides)[1]
-
-    def sections(self, overrides: Sequence[Override]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What the files give with these overrides, unresolved, and the choices."""
-        whole = self._from_files(overrides)[0]
-        return _without_hydra(whole), _choices(OmegaConf.to_container(whole.hydra.runtime))
-
-    def keys_set_by(self, pick: Override, picks: Sequence[Override]) -> tuple[str, list[str]]:
-        """The option's package, and the keys that its files set."""
-        group, _, placed = pick.key.partition("@")
-        listed = self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(picks), RunMode.RUN).defaults
-        paths = {f"{group}/{option.strip()}" for option in str(pick.value).strip("[]").split(",")}
-        files = [file for file in listed if file.config_path in paths and str(file.package).endswith(placed)]
-        package = pick.key if pick.key in GROUPS else str(files[0].package) if files else ""
-        for file in files:  # It grows by what each includes.
-            files += [other for other in listed if other.parent == file.config_path != other.config_path]
-        contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in files)
-        return package, [key for at, values in contents for key, _ in flatten(values, f"{at}." if at else "")]
+        return self.files.load(overrides, mode)
 
     @contextlib.contextmanager
     def resolvers(self, whole: DictConfig) -> Iterator[None]:
@@ -156,28 +123,16 @@ class Composer:
             holder.cfg = callers
             setup_globals()
 
-    def _from_files(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
-        """Also returns the words that Hydra took. Only Hydra knows which groups need a `+`, so we let it tell us."""
-        words = [override.for_hydra() for override in overrides]
-        while True:
-            try:
-                return self.loader.load_configuration(PRIMARY, words, mode, from_shell=True), words
-            except KeyError as error:  # Hydra wraps the errors of configs, but not that of `os.environ`.
-                raise ConfigError(f"hydra.job.env_copy names {error.args[0]}, which is not set. Export it.") from None
-            except ConfigCompositionException as error:
-                absent = re.search(r"To append to your default list use \+([^=]*=)", str(error))
-                if not absent or not any(word.startswith(absent[1]) for word in words):
-                    raise
-                words = ["+" * word.startswith(absent[1]) + word for word in words]
-
     def _job_config(self, whole: DictConfig, node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
-        raw, choices = _without_hydra(whole), _choices(node["runtime"])
-        if choices["experiment"] and any(o.picks_option and o.key != "experiment" for o in overrides):
+        raw, choices = without_hydra(whole), choices_in(node["runtime"])
+        if choices["experiment"] and any(
+            o.picks_option and o.key != "experiment" and not o.is_hydras for o in overrides
+        ):
             search_path = [override for override in overrides if override.key == "hydra.searchpath"]
-            recipes = self.sections([Override("experiment", choices["experiment"]), *search_path])[1]
+            recipes = self.files.sections([Override("experiment", choices["experiment"]), *search_path])[1]
             if self._as_before:
                 recipes = {group: recipes[group] for group in BUILT_FROM_TARGET if recipes[group] != choices[group]}
-            let_options_win(self, raw, overrides, recipes)
+            let_options_win(self.files, raw, overrides, recipes)
         if self._as_before:
             choices = {group: choices[group] for group in GROUPS}
         else:
@@ -199,7 +154,7 @@ class Composer:
             return key in typed or is_set_by_options(key, choices, self.config_dir)
 
         groups = (group for group in _WITH_TARGET if f"{group}._target_" not in typed)
-        inherited = (inherited_arguments(raw, choices, group, is_set) for group in groups)
+        inherited = (inherited_arguments(raw, group, is_set) for group in groups)
         shadows = [f"{file} takes the place of exptrain's own file." for file in shadowing(choices)]
         return [*shadows, *filter(None, inherited)]
 
@@ -210,7 +165,7 @@ class Composer:
             return True
         if raw.get("model") != defaults or any(o.key.partition(".")[0] == "model" for o in overrides):
             return True
-        picked = self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(overrides), RunMode.RUN)
+        picked = self.loader.compute_defaults_list(PRIMARY, self.files.words_for_hydra(overrides), RunMode.RUN)
         replaced = (
             folder / name for folder in users_folders(self.config_dir) for name in ("model/mlp.yaml", f"{PRIMARY}.yaml")
         )
@@ -248,14 +203,3 @@ def _without_launch_variables(raw: dict[str, Any], node: dict[str, Any], overrid
     launch = [node["run"], node["sweep"], node["launcher"], node["job"]["name"]]
     refuse_unused([override.key for override in overrides if override.value and not override.picks_option], raw, launch)
     return without(raw, variables_of(raw, launch) - variables_of(raw))
-
-
-def _choices(runtime: Any) -> dict[str, Any]:
-    own = {group: option for group, option in runtime["choices"].items() if not group.startswith("hydra/")}
-    return dict.fromkeys(GROUPS) | own
-
-
-def _without_hydra(whole: DictConfig) -> dict[str, Any]:
-    raw: dict[str, Any] = OmegaConf.to_container(whole)  # type: ignore[assignment]
-    del raw["hydra"], raw["search"]
-    return raw

@@ -1,19 +1,17 @@
 """Lets an option that the command picks win over the values of a recipe, or of an earlier run."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from exptrain.config.files import ConfigFiles
 from exptrain.config.overrides import Override
-
-if TYPE_CHECKING:
-    from exptrain.config.compose import Composer
 
 BUILT_FROM_TARGET = ("strategy", "data", "model", "optimizer", "scheduler")
 _ABSENT = object()
 
 
 def let_options_win(
-    composer: "Composer",
+    files: ConfigFiles,
     raw: dict[str, Any],
     overrides: Sequence[Override],
     earlier: dict[str, Any],
@@ -28,10 +26,10 @@ def let_options_win(
     if not any(pick.key in earlier for pick in picks):
         return
     chosen = [o for o in overrides if o in picks or o.key == "hydra.searchpath"]
-    plain, choices = composer.sections(chosen)
+    plain, choices = files.sections(chosen)
     typed = {override.key for override in overrides}
     for pick in sorted((pick for pick in picks if pick.key in earlier), key=lambda pick: pick.key.count("/")):
-        package, keys = composer.keys_set_by(pick, chosen)
+        package, keys = files.keys_set_by(pick, chosen)
         kind = f"{package}.{'kind' if pick.key in ('split', 'task') else '_target_'}"
         is_other_class = kind not in typed and _at(plain, kind) not in (_at(raw, kind), "???", _ABSENT)
         if not is_other_class and earlier[pick.key] == choices.get(pick.key):
@@ -39,7 +37,7 @@ def let_options_win(
         is_whole = pick.key in BUILT_FROM_TARGET or _at(plain, f"{package}._target_") is not _ABSENT
         if is_whole:
             inside = [o for o in overrides if o in chosen or _is_under(o.key, package)]
-            put(raw, package, _at(composer.sections(inside)[0], package))
+            put(raw, package, _at(files.sections(inside)[0], package))
         if pick.key == "split" and _at(plain, "split.kind") != "kfold":
             keys = [*keys, "split.folds", "split.fold"]
         settled = (typed - {pick.key for pick in picks}) | ({package} if is_whole else set())

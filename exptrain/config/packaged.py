@@ -82,17 +82,16 @@ def drop_foreign_defaults(raw: dict[str, Any], group: str, option: str | None, t
             section.pop(name, None)
 
 
-def inherited_arguments(
-    raw: dict[str, Any], choices: dict[str, Any], group: str, is_set: Callable[[str], bool]
-) -> str | None:
+def inherited_arguments(raw: dict[str, Any], group: str, is_set: Callable[[str], bool]) -> str | None:
     """A note, if a file names another class and Hydra's merging hands it arguments of the packaged one."""
-    defaults, section = option_defaults(group, choices[group]), raw.get(group)
+    option = raw["choices"].get(group)
+    defaults, section = option_defaults(group, option), raw.get(group)
     if not isinstance(section, dict) or defaults.get("_target_") in (section.get("_target_"), None, "???"):
         return None
     kept = [name for name, value in defaults.items() if value is not None and section.get(name) == value]
     if inherited := [f"{name}={section[name]}" for name in kept if not is_set(f"{group}.{name}")]:
         return (
-            f"{section.get('_target_')} inherits {', '.join(inherited)} from {group}={choices[group]}. Set these "
+            f"{section.get('_target_')} inherits {', '.join(inherited)} from {group}={option}. Set these "
             f"in your file, or give the class a file of its own in conf/{group}."
         )
     return None

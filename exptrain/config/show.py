@@ -23,7 +23,7 @@ def show(options: argparse.Namespace) -> None:
         hydra.shell_completion(PRIMARY, options.overrides)
         return
     with explained(options.overrides), _yaml_without_logins(), contextlib.redirect_stdout(io.StringIO()) as shown:
-        words = composer.words_for_hydra(composer.parse(options.overrides))
+        words = composer.files.words_for_hydra(composer.parse(options.overrides))
         if options.hydra_help:
             hydra.hydra_help(PRIMARY, hydra_internals.argument_parser(), options)
         elif options.info:

@@ -66,7 +66,7 @@ class StoredComposer(Composer):
         chosen = raw["choices"] | {pick.key: str(pick.value) for pick in picks}
         _undo_earlier_options(raw, chosen)
         earlier = {pick.key: raw["choices"].get(pick.key) for pick in picks}
-        let_options_win(self, raw, [o for o in overrides if not _is_value(o)], earlier, in_other_sections=True)
+        let_options_win(self.files, raw, [o for o in overrides if not _is_value(o)], earlier, in_other_sections=True)
         values = [override for override in overrides if _is_value(override)]
         raw = with_values(raw | {"choices": chosen}, values, Path(self.original["typed_in"]), ", or add -m")
         for override in values:  # Elsewhere a key must stay, and null switches it off.

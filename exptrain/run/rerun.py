@@ -8,6 +8,8 @@ from typing import Any
 
 from exptrain.config.changes import refuse_missing_logins
 from exptrain.config.compose import Composer
+from exptrain.config.explanations import explained
+from exptrain.config.links import with_links
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import Config, flatten
 from exptrain.config.stored import StoredComposer
@@ -31,7 +33,9 @@ def composer_for(path: str | Path, config_dir: str | Path | None) -> StoredCompo
     home = folder.home()
     if config_dir is None and home != Path.cwd() and (home / "conf").is_dir():
         config_dir = home / "conf"
-    original = {"dir": str(folder.path), "config": folder.config(), "home": str(home), "typed_in": str(Path.cwd())}
+    with explained():
+        config = with_links(folder.config(), folder.summary().get("links"))
+    original = {"dir": str(folder.path), "config": config, "home": str(home), "typed_in": str(Path.cwd())}
     return StoredComposer(original, config_dir)
 
 

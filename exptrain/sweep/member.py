@@ -16,7 +16,7 @@ def train_planned(
     plan, summary = folder.plan(number), folder.summary()
     membership = {key: summary[key] for key in ("id", "name", "started")}
     membership |= {"run_name": plan["name"], "varied": plan["varied"]}
-    origin = {"command": folder.command(), "hydra": plan.get("hydra", {"mode": "MULTIRUN"})}
+    origin = {"command": folder.command(), "hydra": plan.get("hydra", {"mode": "MULTIRUN"}), "links": plan.get("links")}
     config = dataclasses.replace(config, origin=origin)
     with contextlib.chdir(folder.home()):
         uri = summary["mlflow"]["tracking_uri"]

@@ -19,7 +19,7 @@ from exptrain.errors import ConfigError
 Plan = dict[str, Any]
 """`number`, `name`, the values that were `varied`, `dir` in the sweep's folder, and the `config` as it is stored.
 
-Newer plans also have the `hydra` facts of the launch, and `notes` on the config.
+Newer plans also have the `hydra` facts of the launch, the config's `links`, and `notes` on the config.
 """
 
 _RESERVED = ("plans", "logs", "launcher", "jobs", "slurm", "..")
@@ -50,7 +50,7 @@ def plan_run(composer: Composer, fixed: list[str], values: dict[str, str], numbe
         raise ConfigError(f"hydra.sweep.subdir gives '{composed.run_dir}'. Choose another name in the sweep's folder.")
     varied = {key: without_login(value) for key, value in values.items()}
     plan = {"number": number, "name": name, "varied": varied, "dir": str(composed.run_dir)}
-    plan |= {"hydra": composed.config.origin["hydra"], "notes": list(composed.notes)}
+    plan |= {name: composed.config.origin[name] for name in ("hydra", "links")} | {"notes": list(composed.notes)}
     return plan | {"config": composed.config.stored}, composed.config
 
 

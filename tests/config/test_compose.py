@@ -178,7 +178,7 @@ def test_composing_needs_none_of_the_private_names_that_speed_it_up(monkeypatch)
     monkeypatch.delattr("hydra.plugins.config_source.ConfigSource._normalize_file_name")
     loader = Composer().loader
     monkeypatch.undo()  # This release of Hydra calls it itself.
-    monkeypatch.setattr("exptrain.config.compose.config_loader", lambda *_: loader)
+    monkeypatch.setattr("exptrain.config.files.config_loader", lambda *_: loader)
     assert type(loader).__name__ == "ConfigLoaderImpl"
     assert settings("model=cnn") == expected
 

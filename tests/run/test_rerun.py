@@ -103,6 +103,8 @@ def test_other_data_is_refused_unless_that_is_meant():
         ("trainer.patience=3", "+trainer=quick", "trainer.patience=3 +trainer=quick"),
         ("hydra.job.env_set.A=1", "hydra.job.env_set.B=b hydra.job.chdir=true", None),
         ("", "hydra/job_logging=stdout", None),
+        ("scheduler=onecycle", "optimizer.lr=0.1", None),
+        ("width=3 model.hidden=[${width},${seed}] trainer.epochs=${width}", "width=4 seed=2", None),
     ],
 )
 def test_overrides_give_the_config_that_the_whole_command_would(before, change, together):
@@ -111,6 +113,15 @@ def test_overrides_give_the_config_that_the_whole_command_would(before, change, 
     write_first_files(RunFolder.create(Path("run"), renumber=False), Composer().compose(before.split()).config, None)
     expected = Composer().compose((f"{before} {change}" if together is None else together).split())
     assert composer_for("run", None).compose(change.split()).config.stored == expected.config.stored
+
+
+def test_a_run_that_recorded_no_interpolations_gets_the_packaged_ones_back():
+    for words, peak in [([], 0.1), (["scheduler.max_lr=0.5"], 0.5)]:
+        config = Composer().compose(["scheduler=onecycle", *words]).config
+        write_first_files(folder := RunFolder.create(Path("run"), renumber=True), config, None, links=None)
+        assert (
+            composer_for(folder.path, None).compose(["optimizer.lr=0.1"]).config.stored["scheduler"]["max_lr"] == peak
+        )
 
 
 def test_a_search_starts_from_a_run_and_resumes_without_it():
