@@ -25,7 +25,7 @@ exptrain trains PyTorch models on all your CPU cores.
   exptrain resume | evaluate DIR        continue a run or sweep | test its model
   exptrain predict DIR INPUT -o FILE    apply the best model to new data
   exptrain export | compare DIR         make an MLflow model of it | rank runs
-  exptrain ui | sync DIR                open MLflow | upload a run to it
+  exptrain ui [DIR] | sync DIR          open MLflow | upload a run to it
 
 Examples
   exptrain +strategy=ddp_cpu data=fashion_mnist model=cnn trainer.epochs=3
@@ -257,16 +257,16 @@ def export(parser: Parser, words: list[str]) -> None:
 
 
 def ui(parser: Parser, words: list[str]) -> None:
-    parser.description = "Starts the MLflow UI on this project's store, and prints the link."
+    parser.description = "Starts the MLflow UI, and prints a link to the runs, best first."
+    parser.add_argument("folder", metavar="DIR", nargs="?", help="a run or a sweep; default: the latest")
     parser.add_argument("--port", type=int, help="default: the first free one from 5000")
-    parser.add_argument("--uri", help="the store; default: MLFLOW_TRACKING_URI, or else outputs/mlflow.db")
+    parser.add_argument("--uri", help="the store; default: DIR's own, MLFLOW_TRACKING_URI or outputs/mlflow.db")
     options = parser.parse_args(words)
-    from exptrain.tracking.address import resolve_uri
     from exptrain.tracking.ui import show_ui
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # So that the server is ended too.
-    show_ui(resolve_uri(options.uri), options.port)
+    show_ui(options.uri, options.port, options.folder)
 
 
 COMMANDS = {

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +12,7 @@ from exptrain.config.hydra_job import environment_of
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import HIDDEN, split_login, usable_without_login, without_login
 from exptrain.errors import ConfigError
-from exptrain.storage.folder import Folder
+from exptrain.storage.folder import Folder, SweepFolder
 
 DEFAULT_STORE = Path("outputs/mlflow.db")
 _SQLITE = "sqlite:///"
@@ -48,6 +49,20 @@ def returning_uri(recorded: str | None, given: str | None) -> str:
         usable_without_login(without_login(_escaped(uri))) for uri in (usable, os.getenv("MLFLOW_TRACKING_URI", ""))
     )
     return resolve_uri(None) if is_gone or in_environment == known else usable
+
+
+def how_to_look(uri: str, folder: Folder, page: str) -> str:
+    """The link to a server's `page`, or else the command that shows the folder."""
+    if uri.startswith("http"):
+        return f"at {link_to(uri, page)}"
+    words, usual = ["exptrain", "ui"], os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(DEFAULT_STORE)
+    if isinstance(folder, SweepFolder):
+        words.append(os.path.relpath(folder.path) if folder.path.is_relative_to(Path.cwd()) else str(folder.path))
+    return f"with: {shlex.join(words if uri == usual else [*words, '--uri', without_login(uri)])}"
+
+
+def link_to(server: str, page: str) -> str:
+    return usable_without_login(without_login(server)).rstrip("/") + page
 
 
 def promise_of(store: Path) -> Path:

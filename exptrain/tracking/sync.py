@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError
 from exptrain.storage.folder import Folder, SweepFolder, open_any
-from exptrain.tracking.address import returning_uri
+from exptrain.tracking.address import how_to_look, returning_uri
 from exptrain.tracking.store import import_mlflow
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
     from exptrain.tracking.upload_queue import UploadQueue
 
@@ -26,7 +27,10 @@ def sync(path: str, given_uri: str | None = None) -> str:
     if refusals := uploads.refusals():
         raise ExptrainError(f"{without_login(uri)} {refusals}. It has the rest, and the folder still has everything.")
     where = f"run {uploads.run_ids[folder.path]} at {without_login(uri)} is up to date"
-    return f"{where}. {uploads.note}" if uploads.note else where
+    said = f"{where}. {uploads.note}" if uploads.note else where
+    if isinstance(folder, SweepFolder):
+        said += f"\nSee it {how_to_look(uri, folder, uploads.pages[folder.path])}"
+    return said
 
 
 def upload_all(folder: Folder, uri: str) -> "UploadQueue":
@@ -58,10 +62,15 @@ def sync_dead_runs(client: "MlflowClient", uri: str, experiments: list[str]) -> 
 
     uploads = UploadQueue(uri)
     for run in client.search_runs(experiments, "attributes.status = 'RUNNING'"):
-        with contextlib.suppress(KeyError, ConfigError, OSError):
-            path = run.data.tags["exptrain.folder"]
-            folder = open_any(path)
-            summary = folder.summary()
-            if summary["id"] == run.data.tags["exptrain.id"] and summary["status"] != "running":
-                uploads.watch(folder, is_over=True)
+        if (folder := folder_of(run)) and folder.summary()["status"] != "running":
+            uploads.watch(folder, is_over=True)
     uploads.upload()
+
+
+def folder_of(run: "Run") -> Folder | None:
+    """The folder that the MLflow run was filled from, if it is still there."""
+    with contextlib.suppress(KeyError, ConfigError, OSError):
+        folder = open_any(run.data.tags["exptrain.folder"])
+        if folder.summary()["id"] == run.data.tags["exptrain.id"]:
+            return folder
+    return None

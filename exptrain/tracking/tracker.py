@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import queue
 import shlex
 import threading
@@ -18,7 +17,7 @@ from exptrain.system.flags import StopFlag
 from exptrain.system.mounts import network_file_system
 from exptrain.system.process import Channel, Child, Done, redirect_output
 from exptrain.system.slurm import own_job
-from exptrain.tracking.address import DEFAULT_STORE, promise_of, sqlite_path, sqlite_uri
+from exptrain.tracking.address import how_to_look, promise_of, sqlite_path
 
 _ROUND_SECONDS = 3
 _LAST_TRIES = 3
@@ -33,6 +32,7 @@ class _News(NamedTuple):
     run_id: str | None = None
     note: str | None = None
     refusals: str | None = None
+    page: str = ""
 
 
 class _Pause(NamedTuple):
@@ -93,7 +93,8 @@ class Tracker:
             reason = self._why_unfinished(seconds)
             return f"not all delivered to {without_login(self._uri)} ({reason}). Deliver the rest with: {later}"
         refused = news.refusals and f"The store {news.refusals}. Once it allows more, deliver the rest with: {later}"
-        return "\n".join(filter(None, (f"run {news.run_id}; see it {_how_to_look(self._uri)}", news.note, refused)))
+        where = f"run {news.run_id}; see it {how_to_look(self._uri, self._folder, news.page)}"
+        return "\n".join(filter(None, (where, news.note, refused)))
 
     def _why_unfinished(self, seconds: float) -> str:
         if isinstance(self._outcome, Failure):
@@ -144,7 +145,9 @@ class Tracker:
             if error and type(error) not in logged:
                 logged.add(type(error))
                 traceback.print_exception(error)
-            if (news := _News(uploads.run_ids.get(self._folder.path), uploads.note, uploads.refusals())) != told:
+            path = self._folder.path
+            news = _News(uploads.run_ids.get(path), uploads.note, uploads.refusals(), uploads.pages.get(path, ""))
+            if news != told:
                 runner.send(told := news)
             if tries_left is not None:
                 tries_left = tries_left - 1 if error else 0
@@ -156,10 +159,3 @@ def _forward(runner: Channel, inbox: "queue.SimpleQueue[Any]") -> None:
     for message in iter(runner.receive, "finish"):
         inbox.put(message)
     inbox.put("finish")
-
-
-def _how_to_look(uri: str) -> str:
-    if uri.startswith("http"):
-        return f"at {without_login(uri)}"
-    is_usual = uri == (os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(DEFAULT_STORE))
-    return "with: exptrain ui" + ("" if is_usual else f" --uri {shlex.quote(without_login(uri))}")

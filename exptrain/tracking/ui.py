@@ -11,8 +11,10 @@ import urllib.request
 
 from exptrain.config.secrets import Redactor, without_login
 from exptrain.errors import ConfigError, ExptrainError
+from exptrain.storage.folder import Folder, open_any
 from exptrain.system.process import end_tree
-from exptrain.tracking.address import sqlite_path
+from exptrain.tracking.address import link_to, resolve_uri, returning_uri, sqlite_path
+from exptrain.tracking.pages import find_pages
 from exptrain.tracking.store import QUIET_ENVIRONMENT, open_store
 from exptrain.tracking.sync import reason_of, sync_dead_runs
 
@@ -21,9 +23,15 @@ _USUAL_PORTS = range(5000, 5020)
 _START_SECONDS = 120
 
 
-def show_ui(uri: str, port: int | None) -> None:
+def show_ui(given_uri: str | None, port: int | None, run_dir: str | None = None) -> None:
+    """Shows the run or sweep in `run_dir`, or else the store's latest."""
+    folder = open_any(run_dir) if run_dir else None
+    uri = returning_uri(folder.summary()["mlflow"]["tracking_uri"], given_uri) if folder else resolve_uri(given_uri)
     if uri.startswith("http"):
-        print(f"The runs are on a server with a UI of its own: {without_login(uri)}")
+        # The latest run on a server may be someone else's.
+        print(
+            f"The runs are on a server with a UI of its own: {_links(uri, uri, folder) if folder else link_to(uri, '')}"
+        )
         return
     if (path := sqlite_path(uri)) and not path.exists():
         raise ConfigError(f"There is no store at {path}. Train a run from this folder first, or give --uri.")
@@ -36,9 +44,9 @@ def show_ui(uri: str, port: int | None) -> None:
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         try:
-            link = f"http://{_HOST}:{port}/#/experiments/{_latest_experiment(uri)}/runs?workflowType=machine_learning"
+            links = _links(f"http://{_HOST}:{port}", uri, folder)
             if _comes_up(server, port):
-                print(f"{link}\nCtrl-C stops it.", flush=True)
+                print(f"{links}\nCtrl-C stops it.", flush=True)
                 server.wait()
         finally:
             end_tree(server.pid)
@@ -47,15 +55,23 @@ def show_ui(uri: str, port: int | None) -> None:
         raise ExptrainError(f"The MLflow server stopped:\n{Redactor({}, uri)(log.read())[-2000:]}")
 
 
-def _latest_experiment(uri: str) -> str:
+def _links(server: str, uri: str, folder: Folder | None) -> str:
     try:
         client = open_store(uri)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        if server != uri:
+            sync_dead_runs(client, uri, experiments)
+        view, comparison = find_pages(client, experiments, folder)
+    except ExptrainError:
+        raise
     except Exception as error:  # Each database has errors of its own.
-        raise ExptrainError(f"Cannot open {without_login(uri)}: {reason_of(error, uri)}.") from None
-    sync_dead_runs(client, uri, experiments)
-    latest = client.search_runs(experiments, max_results=1)
-    return str(latest[0].info.experiment_id) if latest else "0"
+        raise ExptrainError(
+            f"Cannot open {without_login(uri)}: {reason_of(error, uri)}. "
+            "If the store needs a login, set MLFLOW_TRACKING_URI or give --uri."
+        ) from None
+    return link_to(server, view) + (
+        f"\nThe sweep's table and pictures: {link_to(server, comparison)}" if comparison else ""
+    )
 
 
 def _free_port(asked: int | None) -> int:

@@ -25,6 +25,7 @@ class UploadQueue:
         self._uploaders: dict[Path, RunUploader | SweepUploader] = {}
         self._refused: dict[Path, dict[str, str]] = {}
         self.run_ids: dict[Path, str] = {}
+        self.pages: dict[Path, str] = {}
         self.note: str | None = None
 
     def watch(self, folder: Folder, is_over: bool) -> None:
@@ -75,6 +76,7 @@ class UploadQueue:
             uploader.upload()
         finally:
             error = uploader.artifacts.take_error()
+        self.pages[folder.path] = uploader.page
         address = {"tracking_uri": without_login(self._uri), "run_id": uploader.run_id}
         if is_over and folder.summary()["mlflow"] != address:
             with contextlib.suppress(ConfigError), held_lock(folder.path, 0):  # Else the lock's owner writes it.

@@ -17,11 +17,15 @@ from exptrain.config.secrets import without_login
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.tracking.artifacts import Artifacts
 from exptrain.tracking.hook_files import HookFiles
+from exptrain.tracking.names import id_filter, mlflow_key, run_name
 from exptrain.tracking.store import open_experiment
+from exptrain.tracking.view import run_page, runs_page, sweep_view
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-_ARTIFACTS = ("config.yaml", "preprocessing.json", "columns.json", "curves.png", "best.pt", "last.pt")
-_ROWS_AT_A_TIME, _LONGEST_KEY, _LONGEST_VALUE = 1000, 250, 6000
+_PICTURES = ("curves.png", "confusion_matrix.png", "predictions.png")
+_ARTIFACTS = ("config.yaml", "preprocessing.json", "columns.json", *_PICTURES, "best.pt", "last.pt")
+_SWEEP_ARTIFACTS = ("comparison.csv", "comparison.png", "comparison_keys.png", "comparison_heat_map.png")
+_ROWS_AT_A_TIME, _LONGEST_VALUE = 1000, 6000
 _TOO_LARGE = re.compile(r"error code 413|too large", re.IGNORECASE)
 
 
@@ -30,12 +34,11 @@ class RunUploader:
         self._folder, self._client, self._uri = folder, client, uri
         config, summary = folder.config(), folder.summary()
         experiment, self.note = _experiment(client, uri, str(config["tracking"]["experiment"]))
-        choices, sweep, tags = config["choices"], summary.get("sweep"), {}
-        name = config["tracking"]["run_name"] or f"{choices['strategy']} {choices['model']} {choices['data']}"
-        if sweep:
-            name = sweep["run_name"]
+        tags = {}
+        if sweep := summary.get("sweep"):
             tags["mlflow.parentRunId"] = find_or_create_run(client, experiment, sweep, sweep["name"], {})
-        self.run_id = find_or_create_run(client, experiment, summary, str(name), tags)
+        self.run_id = find_or_create_run(client, experiment, summary, run_name(folder, config, summary), tags)
+        self.page = run_page(experiment, self.run_id)
         self._unlogged_config: dict[str, Any] | None = config
         self.artifacts = Artifacts(client, self.run_id)
         self._hook_files = HookFiles(folder.path, client, self.run_id, self.artifacts)
@@ -83,16 +86,20 @@ class RunUploader:
         values = dict(flatten({name: value for name, value in config.items() if name != "choices"}))
         values |= config["choices"] | {key: summary[key] for key in ("task", "split", "workers") if summary.get(key)}
         # The `_target_` of a built-in option says no more than the option's name.
-        params = {_key(name): _text(value) for name, value in values.items() if not str(value).startswith("exptrain.")}
+        params = {
+            mlflow_key(name): _text(value) for name, value in values.items() if not str(value).startswith("exptrain.")
+        }
         # MLflow never changes a param, so a value that changed on resuming becomes a tag.
         logged = self._client.get_run(self.run_id).data.params
         tags = {f"resumed.{name}": value for name, value in params.items() if logged.get(name, value) != value}
         tags["exptrain.folder"] = str(self._folder.path)
+        if "command" in summary:
+            tags["command"] = " ".join(summary["command"])
         if (self._folder.path / "environment.json").exists():
             tags |= self._folder.read("environment.json")
         if "git.commit" in tags:
             tags["mlflow.source.git.commit"] = tags["git.commit"]
-        self._log_batch("tags", [RunTag(_key(name), _text(value)) for name, value in tags.items()])
+        self._log_batch("tags", [RunTag(mlflow_key(name), _text(value)) for name, value in tags.items()])
         self._log_batch("params", [Param(name, value) for name, value in params.items() if name not in logged])
 
     def _log_batch(self, kind: str, items: list[Any]) -> None:
@@ -111,7 +118,7 @@ class RunUploader:
         rows = self._folder.metrics(self._offset)
         while some := list(itertools.islice(rows, _ROWS_AT_A_TIME)):
             points = (
-                Metric(_key(name), value, round(1000 * (started + row["time"])), row["step"])
+                Metric(mlflow_key(name), value, round(1000 * (started + row["time"])), row["step"])
                 for row, _ in some
                 for name, value in row.items()
                 if name not in ("step", "epoch", "time") and value is not None
@@ -146,8 +153,9 @@ class SweepUploader:
         self._folder, self._client, self._status = folder, client, None
         summary = folder.summary()
         tags = {"exptrain.folder": str(folder.path), "command": _text(" ".join(summary["command"]))}
-        experiment, self.note = _experiment(client, uri, summary["experiment"])
-        self.run_id = find_or_create_run(client, experiment, summary, summary["name"], tags)
+        self._experiment, self.note = _experiment(client, uri, summary["experiment"])
+        self.run_id = find_or_create_run(client, self._experiment, summary, summary["name"], tags)
+        self.page = runs_page(self._experiment)
         self.artifacts = Artifacts(client, self.run_id)
 
     def upload(self) -> None:
@@ -156,11 +164,14 @@ class SweepUploader:
             return
         if summary["status"] != "running":
             with self.artifacts.errors_put_off():
-                for path in self._folder.path.glob("comparison.*"):
-                    self.artifacts.send_file(path)
+                for path in (self._folder.path / name for name in _SWEEP_ARTIFACTS):
+                    if path.exists():
+                        self.artifacts.send_file(path)
             if summary["best"]:
                 self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
         _set_status(self._client, self.run_id, summary)
+        if summary["status"] != "running":
+            self.page = sweep_view(self._folder, self.run_id).share(self._client, self._experiment)
         self._status = None if self.artifacts.has_error else summary["status"]
 
 
@@ -174,8 +185,7 @@ def _experiment(client: MlflowClient, uri: str, name: str) -> tuple[str, str | N
 
 def find_or_create_run(client: MlflowClient, experiment: str, summary: Summary, name: str, tags: dict[str, str]) -> str:
     """Looks by a tag first, since the response that carried a new run's id may have been lost."""
-    query = f"tags.`exptrain.id` = '{int(summary['id'], 16):032x}'"
-    for run in client.search_runs([experiment], query, ViewType.ALL, max_results=1):
+    for run in client.search_runs([experiment], id_filter(summary["id"]), ViewType.ALL, max_results=1):
         if run.info.lifecycle_stage == "deleted":
             client.restore_run(run.info.run_id)
         return str(run.info.run_id)
@@ -188,10 +198,6 @@ def _set_status(client: MlflowClient, run_id: str, summary: Summary) -> None:
         client.update_run(run_id, status)
     else:
         client.set_terminated(run_id, status, round(1000 * (summary["started"] + summary["seconds"])))
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[^\w./: -]|(?<![^/])\.+(?![^/])|^/|/$|/(?=/)", "_", name)[:_LONGEST_KEY]
 
 
 def _text(value: Any) -> str:
