@@ -170,8 +170,7 @@ class SweepUploader:
             if summary["best"]:
                 self._client.set_tag(self.run_id, "best_run", _text(summary["best"]["name"]))
         _set_status(self._client, self.run_id, summary)
-        if summary["status"] != "running":
-            self.page = sweep_view(self._folder, self.run_id).share(self._client, self._experiment)
+        self.page = sweep_view(self._folder, self.run_id).share(self._client, self._experiment)
         self._status = None if self.artifacts.has_error else summary["status"]
 
 

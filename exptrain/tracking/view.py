@@ -20,7 +20,7 @@ _PAGE_SIZE = 100
 """How many runs the UI loads at a time."""
 # MLflow 3.11 takes 5,000 characters in a tag, and a screen takes few columns.
 _MOST_VARIED, _MOST_DIFFERING, _MOST_METRICS = 12, 5, 4
-_NAME_COLUMN, _DATE_COLUMN = "attributes.`Run Name`", "attributes.`Created`"
+_NAME_COLUMN = "attributes.`Run Name`"
 
 
 @dataclass(frozen=True)
@@ -56,29 +56,30 @@ class View:
 
     def _table(self) -> dict[str, Any]:
         """The UI leaves out a column that no run has. Only a finished run has `best/…`, so the latest value follows."""
-        best, *others = (f"best/val_{name}" for name in self._shown_metrics())
-        metrics = [best, *others, "best/epoch", self._curves()[0]]
-        columns = [*(_column("params", name) for name in self.params), *(_column("metrics", name) for name in metrics)]
-        columns += [_column("tags", "pruned"), _column("tags", "error")]
-        return {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns]}
+        latest = f"val/{self.monitored}" if self.metrics else "train/loss"
+        names = [*(f"best/val_{name}" for name in self._shown_metrics()), "best/epoch", latest]
+        best, *others = (_column("metrics", name) for name in names)
+        params, tags = [_column("params", name) for name in self.params], ["tags.`pruned`", "tags.`error`"]
+        columns = [best, *params, *others, *tags]
+        # Wide enough for each heading, which the UI would cut.
+        widths = {_NAME_COLUMN: 220} | {column: 35 + 8 * len(column.split("`")[1]) for column in (best, *others)}
+        return {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns], "columnWidths": widths}
 
     def _charts(self) -> dict[str, Any]:
         """The UI adds a chart for each other metric, in sections after this one."""
+        curves = [*(mlflow_key(f"val/{name}") for name in self._shown_metrics()), "train/loss"]
+        section = {"uuid": "curves", "name": "Curves", "columns": 1, "display": True, "isReordered": True}
         chart = {"type": "LINE", "metricSectionId": "curves", "runsCountToCompare": _PAGE_SIZE}
         chart |= {"xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0, "useGlobalXaxisKey": True}
         return {
             "runsHiddenMode": "SHOW_ALL",
-            "compareRunCharts": [chart | {"uuid": name, "metricKey": name} for name in self._curves()],
-            "compareRunSections": [{"uuid": "curves", "name": "Curves", "display": True, "isReordered": True}],
+            "compareRunCharts": [chart | {"uuid": name, "metricKey": name} for name in curves],
+            "compareRunSections": [section],
             "isAccordionReordered": True,
         }
 
     def _shown_metrics(self) -> list[str]:
         return list(dict.fromkeys([self.monitored, *self.metrics]))[:_MOST_METRICS]
-
-    def _curves(self) -> list[str]:
-        validated = self._shown_metrics() if self.metrics else []
-        return [*(mlflow_key(f"val/{name}") for name in validated), "train/loss"]
 
 
 def sweep_view(folder: SweepFolder, parent_id: str) -> View:

@@ -49,11 +49,12 @@ def test_a_sweep_is_a_parent_with_named_children_and_gives_the_numbers_of_separa
     children = client.search_runs(["1"], f"tags.mlflow.parentRunId = '{parent['run_id']}'")
     assert len(client.search_runs(["1"])) == 1 + len(children) == 9
     assert {child.info.run_id for child in children} == {run.summary["mlflow"]["run_id"] for run in runs()}
-    (child,) = (child for child in children if child.info.run_name == "ddp_cpu lr=0.05 seed=1")
+    (child,) = (child for child in children if child.info.run_name == "7 ddp_cpu lr=0.05 seed=1")
     assert (child.data.params["strategy"], child.info.status) == ("ddp_cpu", "FINISHED")
     assert child.data.metrics["best/val_loss"] == Run("sweep/7").summary["best"]["value"]
     assert "best.pt" in [file.path for file in client.list_artifacts(child.info.run_id)]
-    assert {file.path for file in client.list_artifacts(parent["run_id"])} == {"comparison.csv", "comparison.png"}
+    held = {file.path for file in client.list_artifacts(parent["run_id"])}
+    assert held == {path.name for path in Path("sweep").glob("comparison*")} >= {"comparison.csv", "comparison.png"}
 
     rows, losses = table(), [Run(f"sweep/{number}").summary["val"]["loss"] for number in (2, 3)]
     assert list(rows[0])[:4] == ["rank", "strategy", "optimizer.lr", "runs"]

@@ -4,9 +4,11 @@ import base64
 import contextlib
 import email.utils
 import json
+import re
 import time
 import uuid
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import pytest
 from mlflow import MlflowClient
@@ -75,7 +77,8 @@ def test_weights_that_are_too_large_hold_back_nothing_else(server, proxy, status
     output = tracked(proxy.uri)
     assert said in output
     assert "exptrain sync" in output
-    assert artifacts_of_the_finished_run(server) == {"config.yaml", "curves.png", "preprocessing.json", "summary.json"}
+    pictures = {"curves.png", *(path.name for path in Path("run").glob("*.png"))}
+    assert artifacts_of_the_finished_run(server) == {"config.yaml", "preprocessing.json", "summary.json", *pictures}
     assert not status or ("(413 " in output and len(offered) == len(set(offered)))
     assert cli.main(["sync", "run"]) == 1
 
@@ -150,10 +153,30 @@ def test_a_password_as_it_was_pasted_logs_in(server, proxy):
     password = "Zq7/Xk#9 Wv,3?Tj@Rm5"
     expected = f"Basic {base64.b64encode(f'bob:{password}'.encode()).decode()}"
     proxy.rule = lambda request: request.headers.get("Authorization") != expected and (401, {}, b"")
-    tracked(proxy.uri.replace("//", f"//bob:{password}@"))
+    output = tracked(proxy.uri.replace("//", f"//bob:{password}@"))
+    assert re.search(rf"see it at {proxy.uri}/#/experiments/\d+/runs/{Run('run').summary['mlflow']['run_id']}", output)
     assert "best.pt" in artifacts_of_the_finished_run(server)
     stored = MlflowClient(server.uri).get_run(Run("run").summary["mlflow"]["run_id"])
     assert stored.data.params["tracking.uri"] == proxy.uri.replace("//", "//***@")
+
+
+def test_a_sweep_prints_its_link_even_if_the_server_refuses_the_view(server, proxy, capsys):
+    proxy.rule = lambda request: request.path.endswith("set-experiment-tag") and (403, {}, b"")
+    output = tracked(proxy.uri.replace("//", "//bob:pa55word@"), "-m", "seed=0", "hydra.sweep.dir=sweep")
+    client, parent = MlflowClient(server.uri), json.loads(Path("sweep/sweep.json").read_text())["mlflow"]["run_id"]
+    experiment, search = re.search(rf"see it at {proxy.uri}/#/experiments/(\d+)/runs\?(\S+)", output).groups()
+    search = dict(parse_qsl(search))
+    (child,) = client.search_runs([experiment], search["searchFilter"], order_by=[search["orderByKey"]])
+    assert (child.info.status, search["orderByAsc"]) == ("FINISHED", "true")
+
+    proxy.rule = lambda request: None
+    assert cli.main(["sync", "sweep"]) == 0
+    assert f"mlflow.sharedViewState.{parent}" in client.get_experiment(experiment).tags
+    link = f"{proxy.uri}/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={parent}"
+    assert link in capsys.readouterr().out.split()
+    command = Command("ui", "sweep")
+    assert command.wait() == 0
+    assert link in command.output.split()
 
 
 @thorough

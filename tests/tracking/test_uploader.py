@@ -15,6 +15,7 @@ NOTES = ["a-000000001.txt", "b-000000001.txt"]
 class Store:
     def __init__(self):
         self.points, self.files, self.errors, self.largest_batch = [], [], {}, 1000
+        self.tags = {}
         self.client = MagicMock(log_batch=self.log_batch, log_artifact=self.log_artifact)
         self.client.get_experiment_by_name.return_value.name = "exptrain"
         self.client.get_experiment_by_name.return_value.lifecycle_stage = "active"
@@ -26,6 +27,7 @@ class Store:
         if len([*metrics, *params, *tags]) > self.largest_batch:
             raise MlflowException("API request to endpoint log-batch failed with error code 413 != 200.")
         self.points += [point.step for point in metrics]
+        self.tags |= {tag.key: tag.value for tag in tags}
 
     def log_artifact(self, run_id, path, folder):
         if error := self.errors.get(Path(path).name):
@@ -49,6 +51,7 @@ def uploader(store):
     folder = MagicMock(RunFolder, path=Path("run"))
     folder.config.return_value = {"choices": {}, "tracking": {"experiment": "exptrain", "run_name": "x"}}
     summary = {"id": "1", "status": "finished", "started": 0, "seconds": 1, "error": None, "mlflow": {}}
+    summary["command"] = ["model=cnn", "seed=1"]
     folder.summary.return_value, folder.checkpoints.return_value = summary, []
     rows = [({"step": step, "time": 0, "loss": 1.0}, step + 1) for step in range(7)]
     folder.metrics = lambda offset: iter(rows[offset:])
@@ -64,6 +67,14 @@ def test_a_file_that_fails_is_put_off_alone(store, uploader):
     uploader.upload()
     assert store.files[2:] == [NOTES[0], "curves.png"]
     assert not uploader.artifacts.take_error()
+
+
+def test_a_run_brings_its_pictures_and_its_command(store, uploader):
+    for name in ("confusion_matrix.png", "predictions.png"):
+        Path("run", name).touch()
+    uploader.upload()
+    assert {"confusion_matrix.png", "predictions.png"} <= set(store.files)
+    assert store.tags["command"] == "model=cnn seed=1"
 
 
 def test_a_refusal_by_s3_is_named(store, uploader):
