@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,17 @@ _PAGE_SIZE = 100
 # MLflow 3.11 takes 5,000 characters in a tag, and a screen takes few columns.
 _MOST_VARIED, _MOST_DIFFERING, _MOST_METRICS = 12, 5, 4
 _NAME_COLUMN = "attributes.`Run Name`"
+# Newer versions fill these in. The page of MLflow 3.11 crashes on a view that lacks them.
+_DEFAULTS: dict[str, Any] = {
+    "runsExpanded": {},
+    "runsPinned": [],
+    "runsHidden": [],
+    "runsVisibilityMap": {},
+    "groupBy": None,
+    "groupsExpanded": {},
+    "autoRefreshEnabled": True,
+    "hideEmptyCharts": True,
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class View:
         """Stores the view and returns its page. The tag is no public interface, so the store may refuse it."""
         key = view_key(self.parent_id)
         try:
-            state = json.dumps(self._search() | self._table() | self._charts(), separators=(",", ":"))
+            state = json.dumps(_DEFAULTS | self._search() | self._table() | self._charts(), separators=(",", ":"))
             client.set_experiment_tag(experiment, VIEW_TAG + key, state)
         except Exception:  # A link can carry the search, though not the columns.
             return runs_page(experiment, **self._search())
@@ -96,7 +108,7 @@ def store_view(client: "MlflowClient", experiment: str, parent_id: str | None, s
     """For single runs, and for a sweep whose folder is gone. The columns are the params in which the runs differ."""
     runs = client.search_runs([experiment], _filter(parent_id) if parent_id else "", max_results=_PAGE_SIZE)
     values = Counter(name for name, _ in {param for run in runs for param in run.data.params.items()})
-    differing = (name for name, count in values.items() if count > 1 and not name.startswith("tracking."))
+    differing = (name for name, count in values.items() if count > 1 and not re.search(r"^tracking\.|_target_$", name))
     params = sorted(differing, key=lambda name: ("." in name, name))  # The groups say most.
     metrics = {name.removeprefix("val/") for run in runs for name in run.data.metrics if name.startswith("val/")}
     monitored, mode = _monitored([summary] if summary else [])
