@@ -8,6 +8,7 @@ from pathlib import Path
 from exptrain.strategies.base import Strategy
 from exptrain.tasks.base import Position
 from exptrain.training.checkpoint import Checkpointer, Saved, Stateful
+from exptrain.training.details import Details
 from exptrain.training.hooks import Hooks
 from exptrain.training.metrics_log import MetricsLog
 from exptrain.training.progress import Progress
@@ -34,12 +35,13 @@ class Loop:
         optimizers = {name: optimization.optimizer for name, optimization in optimizations.items()}
         self.hooks = Hooks(worker, progress, optimizers, strategy.on_rank_0, folder, self.log.latest)
         self.average = None if trainer.ema is None else WeightAverage(job.model, trainer.ema)
+        self.details = Details(worker, progress)
 
         job.model.train()
         is_merged = strategy.equals_one_process or worker.world.size == 1
         attributes = ModelAttributes(job.code_roots(), worker.note, is_merged=is_merged)
         parts: dict[str, Stateful] = {"attributes": attributes, "strategy": strategy, "meters": self.log}
-        parts |= {"hooks": self.hooks} | ({"ema": self.average} if self.average else {})
+        parts |= {"hooks": self.hooks, "details": self.details} | ({"ema": self.average} if self.average else {})
         self.checkpoints = Checkpointer(worker, progress, folder, parts, constants)
         if saved:
             self.checkpoints.restore(saved)
@@ -102,6 +104,7 @@ class Loop:
                 return False
             progress.add_validation(metrics)
             self.log.metrics(metrics, "val/")
+            self.details.after_validation()
             for schedule in self.schedules if metrics else ():
                 schedule.observe(progress.monitored_in(metrics))
             self.checkpoints.keep_validated_weights()
@@ -113,6 +116,7 @@ class Loop:
         self.worker.world.barrier()
         if (metrics := self._evaluate("test")) is not None:
             self.log.result(metrics)
+            self.details.after_test()
         return metrics is not None
 
     def _evaluate(self, part: str) -> dict[str, float] | None:

@@ -89,14 +89,18 @@ class Run:
         return torch.load(self.dir / name, weights_only=True)
 
 
+def without_pictures():
+    """They take longer than most of these runs. `Command` draws them."""
+    return mock.patch.multiple("exptrain.run.runner", draw_curves=mock.DEFAULT, draw_predictions=mock.DEFAULT)
+
+
 def train(*overrides, **objects):
-    """Without curves.png, which takes longer than most of these runs. `Command` draws it."""
-    with mock.patch("exptrain.run.runner.draw_curves"):
+    with without_pictures():
         return Run(exptrain.train("tracking.enabled=false", *overrides, quiet=True, **objects)["dir"])
 
 
 def train_aloud(*overrides):
-    with mock.patch("exptrain.run.runner.draw_curves"):
+    with without_pictures():
         return Run(exptrain.train("tracking.enabled=false", *overrides)["dir"])
 
 
@@ -119,7 +123,7 @@ def killed_and_resumed(*overrides, at_step=9):
     with mock.patch.object(Loop, "train", train_until_killed), pytest.raises(exptrain.TrainingError, match="SIGKILL"):
         train(*overrides, f"trainer.checkpoint_every_steps={at_step - 1}", f"hydra.run.dir={folder}")
     assert Run(folder).summary["steps"] == at_step - 1
-    with mock.patch("exptrain.run.runner.draw_curves"):
+    with without_pictures():
         return Run(exptrain.resume(folder, quiet=True)["dir"])
 
 

@@ -100,6 +100,7 @@ def test_the_commands_of_a_page_run(page, files, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setattr(mnist, "DEBIAN_FASHION_MNIST", Path("fashion").absolute())
     monkeypatch.setattr("exptrain.run.runner.draw_curves", lambda *_: None)
+    monkeypatch.setattr("exptrain.run.runner.draw_predictions", lambda *_: None)
     monkeypatch.setattr("exptrain.launch.auto._ENOUGH_SECONDS", 0)
     for source in (ROOT / "docs/own-code.md", page):
         write_shown_files(source)

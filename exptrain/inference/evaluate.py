@@ -37,8 +37,10 @@ def evaluate_run(run: SavedRun) -> tuple[dict[str, float], list[str]]:
         world, summary = World(), run.folder.summary()
         job.task.position = Position(summary["steps"], max(-(-summary["steps"] // summary["steps_per_epoch"]), 1))
         with targets.blamed_on("Evaluating"):
-            metrics = evaluate(Worker.of(job, world, job.feed(world), StopFlag(), print), "test")
-    return metrics or {}, [*job.notes, *run.notes_on_source(model), f"Evaluated on {len(job.data.test):,} samples."]
+            metrics = evaluate(worker := Worker.of(job, world, job.feed(world), StopFlag(), print), "test") or {}
+    unlisted = (name for name in worker.found.many_values if not any(key.startswith(f"{name}/") for key in metrics))
+    notes = [*job.notes, *(f"task.metrics.{name} has too many values to print." for name in unlisted)]
+    return metrics, [*notes, *run.notes_on_source(model), f"Evaluated on {len(job.data.test):,} samples."]
 
 
 def _settings_for_testing(run: SavedRun) -> Settings:

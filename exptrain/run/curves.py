@@ -1,10 +1,10 @@
 """curves.png: the losses by rank or by phase, and validation with the best point marked."""
 
-import io
 from collections import defaultdict
 from typing import Any
 
 from exptrain.config.settings import Settings
+from exptrain.run.drawing import as_png, new_figure
 from exptrain.run.terminal import best_step, position
 from exptrain.storage.folder import RunFolder, Summary
 
@@ -13,8 +13,6 @@ _MAX_LABELS = 8
 
 
 def draw_curves(folder: RunFolder, summary: Summary, settings: Settings) -> None:
-    from matplotlib.figure import Figure
-
     series: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
     for row, _ in folder.metrics():
         for name, value in row.items():
@@ -26,7 +24,7 @@ def draw_curves(folder: RunFolder, summary: Summary, settings: Settings) -> None
         if points:
             axes.plot(*zip(*points, strict=True), **{"marker": "." if len(points) < 50 else ""} | style)
 
-    figure = Figure(figsize=(10, 3.8))
+    figure = new_figure(10, 3.8)
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.91)
     losses, validation = figure.subplots(1, 2)
     phases = list(settings.task.phases or ())
@@ -58,6 +56,4 @@ def draw_curves(folder: RunFolder, summary: Summary, settings: Settings) -> None
         axes.grid(alpha=0.3)
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    folder.write_file("curves.png", picture.getvalue())
+    folder.write_file("curves.png", as_png(figure))

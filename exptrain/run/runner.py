@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from exptrain.config.hydra_job import HydraJob, enter_working_directory, set_up_
 from exptrain.config.resolved import Config
 from exptrain.config.secrets import without_login
 from exptrain.errors import ConfigError, ExptrainError, Interrupted, TrainingError
+from exptrain.run.baselines import scored_part
 from exptrain.run.curves import draw_curves
 from exptrain.run.echo import Echo
+from exptrain.run.predictions import draw_predictions, remove_predictions
 from exptrain.run.prompt import Prompt
 from exptrain.run.record import Recorder
 from exptrain.run.signals import Signals
@@ -29,6 +32,7 @@ from exptrain.storage.events import (
     LogGrew,
     Metrics,
     Note,
+    Predictions,
     Prepared,
     Printed,
     Standing,
@@ -69,6 +73,7 @@ class Runner:
         self._redact = config.redactor(uri)
         self._echo = Echo(folder.logs / "rank0.log", self._terminal, self._redact)
         self._has_begun = False
+        self._sketch: dict[str, Any] | None = None
 
     def run(self) -> Summary:
         """Returns the summary of a finished run, and raises for any other end."""
@@ -243,6 +248,8 @@ class Runner:
                     self._recorder.update(notes=list(dict.fromkeys([*self._recorder.summary["notes"], text])))
             case Standing():
                 self._recorder.update(**event.values)
+            case Predictions():
+                self._sketch = event.sketch
             case File():
                 self._folder.write_file(event.name, event.content)
             case KeptWeights():
@@ -270,6 +277,7 @@ class Runner:
         plan = dataclasses.replace(plan, notes=[self._redact(note) for note in plan.notes])
         self._has_begun = True
         self._recorder.begin(self._config, plan, self._uri and without_login(self._uri))
+        remove_predictions(self._folder)
         self._terminal.prepared(plan)
         self._tracker.watch(self._folder)
 
@@ -282,9 +290,16 @@ class Runner:
         if error is None and self._hosts.leads:
             self._terminal.result(self._recorder.summary, self._how_to_resume())
         if self._recorder.summary["steps"] and not self._signals.insisted:
-            with contextlib.suppress(OSError):
-                draw_curves(self._folder, self._recorder.summary, self._config.settings)
+            self._draw(draw_curves, self._recorder.summary, self._config.settings)
+            if self._sketch:
+                self._draw(draw_predictions, self._sketch, scored_part(self._recorder.summary))
         return error
+
+    def _draw(self, draw: Callable[..., None], *arguments: Any) -> None:
+        try:
+            draw(self._folder, *arguments)
+        except Exception as error:  # No picture is worth a run.
+            self._terminal.note(self._redact(f"A picture could not be drawn: {type(error).__name__}: {error}"))
 
     def _finish_tracking(self, *, hurry: bool) -> None:
         seconds = self._config.settings.tracking.wait

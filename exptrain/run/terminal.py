@@ -17,7 +17,7 @@ from exptrain.run.baselines import not_beaten, scored_part
 from exptrain.run.columns import column_lines
 from exptrain.storage.events import Metrics, Prepared
 from exptrain.storage.folder import Summary
-from exptrain.system.wording import counted
+from exptrain.system.wording import MOST_SHOWN_VALUES, counted
 
 _PLAIN_LINE_SECONDS = 30
 _HIGH_LOADING_SHARE = 0.25
@@ -105,8 +105,8 @@ class Terminal:
         self._latest |= event.values
         step, every = event.step, self._loss_line_every
         label = f"step {step}" if self._counts_steps or step % self._steps_per_epoch else f"epoch {event.epoch}"
-        if validation := {name: value for name, value in event.values.items() if name.startswith("val/")}:
-            self._print_progress(label, f"{_values(validation)}  {self._loss_and_speed(step)}")
+        if validation := {name[4:]: value for name, value in event.values.items() if name.startswith("val/")}:
+            self._print_progress(label, f"{self._few_values(validation, 'val/')}  {self._loss_and_speed(step)}")
         elif every and "train/loss" in event.values:
             if step // every > self._loss_line_at // every or step == self._steps:
                 self._print_progress(label, self._loss_and_speed(step))
@@ -131,12 +131,13 @@ class Terminal:
         cause = causes[summary.get("stopped_by")]
         stopped = f"; stopped {cause} after {position(summary['steps'], summary, trainer)}" if cause else ""
         best = position(best_step(summary), summary, trainer)
-        row("best", f"{best}: {_values(summary['val'], 'val/') or 'the last model'}{stopped}")
+        row("best", f"{best}: {self._few_values(summary['val'], 'val/') or 'the last model'}{stopped}")
         if summary["test"]:
-            row("test", _values(summary["test"], "test/"), "bold green")
+            row("test", self._few_values(summary["test"], "test/"), "bold green")
         if (worst := summary.get("worst_client")) is not None:
             tested = {name: client["test"] for name, client in summary["clients"].items() if client["test"]}
-            row("clients", f"{len(tested):,} tested, and the worst is {worst}: {_values(tested[worst], 'test/')}")
+            values = self._few_values(tested[worst], "test/")
+            row("clients", f"{len(tested):,} tested, and the worst is {worst}: {values}")
         if (loss := summary["test"].get("loss", 0)) is None or not math.isfinite(loss):
             self.note("The test loss is not a number. Check the test data for missing or infinite values.")
         for name, metrics in summary["baselines"].items():
@@ -160,6 +161,15 @@ class Terminal:
         self.screen.row("files", short_path(folder))
         if tracking:
             self.screen.row("mlflow", tracking)
+
+    def _few_values(self, metrics: dict[str, Any], prefix: str) -> str:
+        """Of a metric of many values, only the one that is monitored."""
+        hidden: set[str] = set()
+        for metric in self._settings.task.metrics or ():
+            names = [name for name in metrics if name.startswith(f"{metric}/")]
+            hidden.update(names if len(names) > MOST_SHOWN_VALUES else ())
+        hidden.discard(self._settings.trainer.monitor.removeprefix("val/"))
+        return _values({name: value for name, value in metrics.items() if name not in hidden}, prefix)
 
     def _training(self, plan: Prepared) -> None:
         settings, trainer = self._settings, self._settings.trainer

@@ -64,6 +64,13 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    """The numbers for the picture of the best model's predictions."""
+
+    sketch: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class File:
     name: str
     content: bytes | Draft

@@ -181,16 +181,21 @@ class RunFolder(Folder):
         with self.metrics_file.open("a") as file:
             file.write(as_json(row) + "\n")
 
-    def metrics(self, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """The complete rows from a byte offset on, each with the offset of the next."""
+    def metrics(self, offset: int = 0, *, having: str | None = None) -> Iterator[tuple[dict[str, Any], int]]:
+        """The complete rows from a byte offset on, each with the offset of the next.
+
+        Rows that do not mention the name `having` are skipped, which is far quicker than parsing them.
+        """
+        wanted = b"" if having is None else json.dumps(having).encode()
         with contextlib.suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
             file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return
                 offset += len(line)
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line), offset
+                if wanted in line:
+                    with contextlib.suppress(ValueError):
+                        yield json.loads(line), offset
 
     def preprocessing(self) -> dict[str, Any] | None:
         """None until the run has begun."""

@@ -1,28 +1,29 @@
-"""A comparison as a table, a CSV file and a picture."""
+"""A comparison as a table, a CSV file and pictures."""
 
 import csv
 import io
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from exptrain.errors import ConfigError
+from exptrain.run.drawing import as_png
 from exptrain.run.terminal import Screen, short_path
 from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison, Group, find_runs
 from exptrain.sweep.differences import Difference
 from exptrain.sweep.findings import what_is_known
-from exptrain.sweep.plans import name_of, short_keys
+from exptrain.sweep.pictures import PICTURES
+from exptrain.sweep.pictures.results import Results
+from exptrain.sweep.plans import short_keys
 from exptrain.system.files import as_json, as_text, write_atomically
 from exptrain.system.wording import counted
 
-_MOST_ROWS, _MOST_CURVES, _WIDE = 40, 10, 400
+_MOST_ROWS, _WIDE = 40, 400
 _DIFFERENCE_TITLES = ("from best", "from best margin")
 
 
@@ -49,10 +50,27 @@ def report(comparison: Comparison, folder: Path, screen: Screen) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "comparison.csv", _csv(comparison))
-        write_atomically(folder / "comparison.png", _picture(comparison))
+        names = _write_pictures(Results(comparison), folder, screen)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose a folder with --output.") from None
-    screen.row("files", f"{short_path((folder / 'comparison.csv').absolute())} and comparison.png")
+    screen.row("files", ", ".join([short_path((folder / "comparison.csv").absolute()), *names]))
+
+
+def _write_pictures(results: Results, folder: Path, screen: Screen) -> list[str]:
+    """Returns their names. One that does not apply is removed, since it would be of an earlier comparison."""
+    names = []
+    for name, draw in PICTURES.items():
+        try:
+            picture = (figure := draw(results)) and as_png(figure)
+        except Exception as error:  # A sweep must still record its end.
+            picture = None
+            screen.row("note", f"{name} could not be drawn: {type(error).__name__}: {error}", "bold yellow")
+        if picture:
+            write_atomically(folder / name, picture)
+            names.append(name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+    return names
 
 
 def _table(comparison: Comparison) -> Table:
@@ -110,34 +128,3 @@ def _csv(comparison: Comparison) -> bytes:
         rows.append([rank, *group.settings.values(), len(group.entries), group.status, *values, best_dir, *from_best])
     csv.writer(text).writerows([as_text(cell) for cell in row] for row in rows)
     return text.getvalue().encode()
-
-
-def _picture(comparison: Comparison) -> bytes:
-    """The best settings in colour, and the rest in grey."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for place, group in enumerate(comparison.groups[:_MOST_CURVES]):
-        name = name_of({key: value for key, value in group.settings.items() if value is not None}) or "all"
-        for index, points in enumerate(_curves(group, comparison.metric)):
-            label = None if index else name[:60].replace("$", r"\$")
-            axes.plot(*points.T, f"C{place}.-", linewidth=1, markersize=3, label=label, zorder=3)
-    others = [points for group in comparison.groups[_MOST_CURVES:] for points in _curves(group, comparison.metric)]
-    if others:  # As one line with breaks, since a thousand lines take seconds to draw.
-        joined = np.concatenate([piece for points in others for piece in (points, [[np.nan, np.nan]])])
-        axes.plot(*joined.T, ".-", color="0.85", linewidth=1, markersize=3)
-    axes.set(xlabel="seconds since the run's start", ylabel=comparison.metric.replace("$", r"\$"))
-    axes.grid(alpha=0.3)
-    if axes.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside right upper", fontsize="small")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
-
-
-def _curves(group: Group, metric: str) -> Iterator[np.ndarray]:
-    """Each validated run's points: seconds, and the metric."""
-    for entry in group.entries:
-        if points := [(row["time"], row[metric]) for row, _ in entry.folder.metrics() if row.get(metric) is not None]:
-            yield np.array(points)

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 
+MOST_SHOWN_VALUES = 5
+"""Of one of `task.metrics`. More would fill the terminal, and go to a file."""
+
 
 def listed(names: Collection[object], most: int = 40) -> str:
     return ", ".join(map(str, list(names)[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -18,6 +18,8 @@ Tally = dict[str, Any]
 Baselines = dict[str, dict[str, float]]
 FITTING = "usual metrics"
 """The key in a tally of what usual_metrics.py adds up."""
+PAIRS = "predictions and targets"
+"""The key in a batch's tally of its `Pairs`, by the reading of usual_metrics.py or under None. They do not add up."""
 Observer = Callable[[Tensor, Tensor], None]
 """Is called with the predictions and the targets of each batch that is evaluated."""
 
@@ -32,6 +34,16 @@ class Position(NamedTuple):
     """The batch's place in its pass."""
 
 
+class Pairs(NamedTuple):
+    """What a picture of the predictions is made from: classes, or numbers with the target's columns last."""
+
+    truth: np.ndarray
+    prediction: np.ndarray
+    are_numbers: bool = False
+    outputs: int | None = None
+    """The number of classes, if the predictions tell it."""
+
+
 class Loss(NamedTuple):
     value: Tensor
     weight: float
@@ -41,7 +53,8 @@ class Loss(NamedTuple):
 
 
 def add_tallies(total: Tally, more: Tally) -> Tally:
-    return total | {name: total[name] + value if name in total else value for name, value in more.items()}
+    added = {name: total[name] + value if name in total else value for name, value in more.items() if name != PAIRS}
+    return total | added
 
 
 class Task:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from exptrain.tasks.base import Baselines, Tally, Task, checked, matched, ratio
+from exptrain.tasks.base import PAIRS, Baselines, Pairs, Tally, Task, checked, matched, ratio
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Binary(Task):
         said, true = prediction > (0.5 if self.probabilities else 0.0), target > 0.5
         of_label = true if true.ndim == 2 and self.batched else true.reshape(-1, 1)
         counts = {"hits": int((said & true).sum()), "wrong": int((said != true).sum()), "labels": target.numel()}
-        return counts | {"ones": Ones(of_label.sum(0).cpu().numpy())}
+        is_one_label = true.ndim == 1 or true.shape[-1] == 1 or (true.ndim > 3 and true.shape[1] == 1)
+        pairs = {None: Pairs(true.cpu().numpy(), said.cpu().numpy(), outputs=2)} if is_one_label else {}
+        return counts | {"ones": Ones(of_label.sum(0).cpu().numpy()), PAIRS: pairs}
 
     def of_constant(self, tally: Tally) -> Baselines:
         ones, training = tally["ones"].of_label, self.data.train.held_targets()

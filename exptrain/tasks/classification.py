@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import Baselines, Tally, Task, as_number, checked, mismatch, ratio
+from exptrain.tasks.base import PAIRS, Baselines, Pairs, Tally, Task, as_number, checked, mismatch, ratio
 
 IGNORED_LABEL = -100
 _FASTER_AS_LIST = 256
@@ -94,13 +94,15 @@ class Classification(Task):
 
     def tally(self, prediction: Tensor, target: Tensor) -> Tally:
         labels = target.argmax(1) if target.is_floating_point() else target
-        return self.tally_labels(prediction.argmax(1), labels)
+        return self.tally_labels(prediction.argmax(1), labels, prediction.shape[1])
 
-    def tally_labels(self, said: Tensor, labels: Tensor) -> Tally:
+    def tally_labels(self, said: Tensor, labels: Tensor, outputs: int | None = None) -> Tally:
         counted = labels != self._ignored
-        classes, counts = (values.tolist() for values in labels[counted].unique(return_counts=True))
+        said, labels = said[counted], labels[counted]
+        classes, counts = (values.tolist() for values in labels.unique(return_counts=True))
         of_class = ClassCounts(zip(classes, counts, strict=True))
-        return {"correct": int((said.eq(labels) & counted).sum()), "labels": sum(counts), "of_class": of_class}
+        tally = {"correct": int(said.eq(labels).sum()), "labels": sum(counts), "of_class": of_class}
+        return tally | {PAIRS: {None: Pairs(labels.long().cpu().numpy(), said.cpu().numpy(), outputs=outputs)}}
 
     def of_constant(self, tally: Tally) -> Baselines:
         if not (counts := tally["of_class"]):

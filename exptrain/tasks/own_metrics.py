@@ -12,10 +12,13 @@ from torch import Tensor
 
 from exptrain.config import targets
 from exptrain.config.settings import Spec
+from exptrain.data.loading.nested import map_leaves
 from exptrain.errors import ConfigError
+from exptrain.system.wording import MOST_SHOWN_VALUES
 from exptrain.tasks.base import Tally, add_tallies
 
-_MOST_VALUES = 1000
+_MOST_LOGGED = 1000
+"""A longer vector goes only to a file."""
 
 
 @dataclass
@@ -55,16 +58,23 @@ class OwnMetrics:
             observations.batches.append((row, prediction.clone(), target.clone()))
 
     def values(self, of_ranks: list[Observations]) -> dict[str, float]:
-        """Call it on a rank that has evaluated a batch."""
+        return self.values_and_files(of_ranks)[0]
+
+    def values_and_files(self, of_ranks: list[Observations]) -> tuple[dict[str, float], dict[str, Any]]:
+        """The numbers to log, and the metrics of many values in their shapes. Call it on a rank that has evaluated."""
         batches = [batch[1:] for batch in sorted((b for e in of_ranks for b in e.batches), key=lambda batch: batch[0])]
         values: dict[str, float] = {}
+        files: dict[str, Any] = {}
         for name in self._metrics:
             try:
-                values |= _named(name, self._value(name, of_ranks, batches))
+                value = _as_tensors(self._value(name, of_ranks, batches))
+                values |= _named(name, value)
+                if _count(value) > MOST_SHOWN_VALUES:
+                    files[name] = map_leaves(value, Tensor.tolist)
             except Exception as error:
                 error.add_note(f"computing task.metrics.{name}")
                 raise
-        return values
+        return values, files
 
     def _value(self, name: str, of_ranks: list[Observations], batches: list[tuple[Tensor, Tensor]]) -> Any:
         metric = self._metrics[name]
@@ -105,12 +115,18 @@ def _takes_truth_first(function: Callable[..., Any]) -> bool:
     return next(iter(targets.parameters_of(function)), None) == "y_true"
 
 
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(part): _as_tensors(item) for part, item in value.items()}
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
+def _count(value: Any) -> int:
+    return sum(map(_count, value.values())) if isinstance(value, Mapping) else int(value.numel())
+
+
 def _named(name: str, value: Any) -> dict[str, float]:
     if isinstance(value, Mapping):
         return {key: number for part, item in value.items() for key, number in _named(f"{name}/{part}", item).items()}
-    numbers = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
-    if len(numbers) > _MOST_VALUES:
-        raise ConfigError(
-            f"task.metrics.{name} gives {len(numbers):,} values, and at most {_MOST_VALUES:,} are logged."
-        )
+    numbers = value.flatten().tolist() if value.numel() <= _MOST_LOGGED else []
     return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{n}": number for n, number in enumerate(numbers)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from exptrain.tasks.base import Loss, Observer, Tally, Task
+from exptrain.tasks.base import PAIRS, Loss, Observer, Tally, Task
 
 
 class Phases(Task):
@@ -36,7 +36,7 @@ class Phases(Task):
         for name, task in self._positioned():
             with torch.enable_grad():  # For a gradient penalty.
                 of_phase = task.measure(model, batch, count, observer if name == list(self.tasks)[-1] else None)
-            tally |= {f"{name}/{key}": value for key, value in of_phase.items()}
+            tally |= {f"{name}/{key}": value for key, value in of_phase.items() if key != PAIRS}
         return tally
 
     def metrics(self, tally: Tally) -> dict[str, float]:

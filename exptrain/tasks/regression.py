@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from exptrain.tasks.base import Baselines, Tally, Task, matched
+from exptrain.tasks.base import PAIRS, Baselines, Pairs, Tally, Task, matched
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,12 @@ class Regression(Task):
         # Unbatched samples may differ in length, so their values count as one column.
         columns = target.shape[-1] if target.ndim > 1 and (self.batched or self.data.target_scale) else 1
         truth = target.cpu().double().reshape(-1, columns).numpy()
-        errors = prediction.cpu().double().reshape(-1, columns).numpy() - truth
-        mean = truth.mean(0)
+        said = prediction.cpu().double().reshape(-1, columns).numpy()
+        errors, mean = said - truth, truth.mean(0)
         moments = Moments(len(truth), mean, np.square(truth - mean).sum(0))
-        return {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "moments": moments}
+        shape = target.shape if target.shape[-1:] == (columns,) and target.ndim > 1 else truth.shape
+        tally = {"squared": np.square(errors).sum(0), "absolute": np.abs(errors).sum(0), "moments": moments}
+        return tally | {PAIRS: {None: Pairs(truth.reshape(shape), said.reshape(shape), are_numbers=True)}}
 
     def of_constant(self, tally: Tally) -> Baselines:
         """The tally does not tell the absolute errors of another prediction, so there is no `mae`."""

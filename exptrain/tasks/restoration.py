@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from exptrain.data.images.quality import as_scored, psnr
-from exptrain.tasks.base import Tally
+from exptrain.tasks.base import PAIRS, Tally
 from exptrain.tasks.regression import Regression
 
 
@@ -17,7 +17,7 @@ class Restoration(Regression):
             prediction, target = as_scored(prediction, shave), as_scored(target, shave)
         # Images differ in size, so all their values count as one column.
         tally = super().tally(prediction.reshape(-1), target.reshape(-1))
-        return tally | {"psnr": float(psnr(prediction, target).sum()), "images": len(target)}
+        return tally | {"psnr": float(psnr(prediction, target).sum()), "images": len(target), PAIRS: {}}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         return super().summarize(tally) | {"psnr": tally["psnr"] / tally["images"]}

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from exptrain.config.targets import parameters_of
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Baselines, Loss, Observer, Position, Tally, Task, as_number, ratio
+from exptrain.tasks.base import FITTING, PAIRS, Baselines, Loss, Observer, Position, Tally, Task, as_number, ratio
 from exptrain.tasks.usual_metrics import MODES, UsualMetrics
 
 _FOR_OWN_METRICS = ("prediction", "target")
+_NO_MEANS = ("weight", FITTING, PAIRS)
 
 
 class UserStep(Task):
@@ -47,7 +48,7 @@ class UserStep(Task):
         return tally | self._usual.tally(values["prediction"], values["target"]) if has_pair else tally
 
     def summarize(self, tally: Tally) -> dict[str, float]:
-        own = {name: ratio(total, tally["weight"]) for name, total in tally.items() if name not in ("weight", FITTING)}
+        own = {name: ratio(total, tally["weight"]) for name, total in tally.items() if name not in _NO_MEANS}
         return own | {name: value for name, value in self._usual.summarize(tally).items() if name not in own}
 
     def baselines(self, tally: Tally) -> Baselines:

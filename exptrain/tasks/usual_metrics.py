@@ -8,7 +8,7 @@ from torch import Tensor
 
 from exptrain.data.base import Data
 from exptrain.errors import ConfigError
-from exptrain.tasks.base import FITTING, Baselines, Tally, Task, add_tallies
+from exptrain.tasks.base import FITTING, PAIRS, Baselines, Tally, Task, add_tallies
 from exptrain.tasks.binary import Binary
 from exptrain.tasks.classification import IGNORED_LABEL, Classification
 from exptrain.tasks.regression import Regression
@@ -58,7 +58,9 @@ class UsualMetrics:
             read = {"classification": self._as_classes, "binary": self._as_binary}.get(kind, self._as_numbers)
             with contextlib.suppress(ConfigError, RuntimeError, IndexError, ValueError):  # They do not fit.
                 tallies |= {(kind, way): tally for way, tally in read(prediction, target)}
-        return {FITTING: Fitting(tallies)}
+        pairs = {reading: one for reading, tally in tallies.items() for one in tally[PAIRS].values()}
+        sums = {reading: add_tallies({}, tally) for reading, tally in tallies.items()}
+        return {FITTING: Fitting(sums), PAIRS: pairs}
 
     def summarize(self, tally: Tally) -> dict[str, float]:
         for (kind, _), best in (tally.get(FITTING, Fitting(None)).tallies or {}).items():

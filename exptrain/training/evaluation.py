@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from exptrain.tasks.base import Observer, Tally, add_tallies
 from exptrain.tasks.own_metrics import Observations
 from exptrain.training.feed import Batch
+from exptrain.training.sketches import Sketches, sketch_of
 from exptrain.training.speedups.autobatch import passes as autobatch
 from exptrain.training.worker import Worker
 
@@ -31,17 +32,22 @@ def evaluate(
     places = range(-(-len(rows) // size))[0 if on_each_rank else world.rank :: ranks]
     mine = (rows[place * size : (place + 1) * size] for place in places if world.rank < ranks or on_each_rank)
     observations = Observations() if job.own_metrics else None
-    tallies = world.all_gather(measure(worker, part, mine, observations, places))
+    is_last_part = part == "test" or not job.data.test
+    sketches = Sketches() if is_last_part else None
+    tallies = world.all_gather(measure(worker, part, mine, observations, places, sketches))
     if None in tallies:
         return None
     # Added in the batches' order, so that the rounding does not depend on the number of ranks.
     in_order = itertools.chain.from_iterable(itertools.zip_longest(*filter(None, tallies[:ranks])))
     metrics = job.task.metrics(total := functools.reduce(add_tallies, filter(None, in_order)))
-    if worker.leads and not (worker.baselines or job.whole_data.baselines) and (part == "test" or not job.data.test):
+    if worker.leads and not (worker.baselines or job.whole_data.baselines) and is_last_part:
         worker.baselines.update(job.task.baselines(total))
+    if sketches:
+        worker.found.sketch = sketch_of(world.gather(sketches)[:ranks], job.data, part, total)
     if observations:
         of_ranks = world.gather(observations)[:ranks]
-        metrics |= world.broadcast(job.own_metrics.values(of_ranks) if worker.leads else {})
+        own, worker.found.many_values = job.own_metrics.values_and_files(of_ranks) if worker.leads else ({}, {})
+        metrics |= world.broadcast(own)
     return metrics
 
 
@@ -52,6 +58,7 @@ def measure(
     requests: Iterable[Tensor],
     observations: Observations | None = None,
     places: range | None = None,
+    sketches: Sketches | None = None,
 ) -> list[Tally] | None:
     """A tally for each batch, or None if the run was told to stop. `places` number the batches in their pass."""
     job, tallies = worker.job, list[Tally]()
@@ -61,24 +68,28 @@ def measure(
             row = int(batch.rows[0])
             observer = functools.partial(job.own_metrics.observe, observations, row) if observations else None
             tallies.append({})
-            for tally in _tallies_of(worker, batch, part, observer):
+            for offset, tally in _tallies_of(worker, batch, part, observer):
                 if worker.stop.signal:
                     return None
                 tallies[-1] = add_tallies(tallies[-1], tally)
+                if sketches:
+                    sketches.add(job.data, part, tally, batch.rows, offset)
                 worker.world.pulse.beat()
     return tallies
 
 
-def _tallies_of(worker: Worker, batch: Batch, part: str, observer: Observer | None) -> Iterator[Tally]:
-    job = worker.job
+def _tallies_of(worker: Worker, batch: Batch, part: str, observer: Observer | None) -> Iterator[tuple[int, Tally]]:
+    """Each with the place in the batch of its first sample."""
+    job, offset = worker.job, 0
     if worker.autobatcher:
         samples = autobatch.samples_of(batch, worker.feed, part, job.settings.seed, part)
-        yield from autobatch.measure(worker.autobatcher, job.task, job.model, samples, observer)
+        yield from enumerate(autobatch.measure(worker.autobatcher, job.task, job.model, samples, observer))
         return
     for content, count in batch.seeded_micro_batches(job.settings.seed, part, int(batch.rows[0])):
         with job.autocast():
             tally = job.task.measure(job.model, content, count, observer)
-        yield tally
+        yield offset, tally
+        offset += count
 
 
 @contextlib.contextmanager

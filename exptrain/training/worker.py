@@ -12,12 +12,21 @@ from exptrain.tasks.base import Baselines
 from exptrain.training.feed import Batch, Feed
 from exptrain.training.job import Job
 from exptrain.training.meter import Meter
+from exptrain.training.sketches import Sketch
 from exptrain.training.speedups.autobatch.batcher import Autobatcher
 from exptrain.training.speedups.autobatch.passes import AutobatchedGradients
 from exptrain.training.speedups.compiled.gradients import CompiledGradients, Programs
 from exptrain.training.step import Gradients
 from exptrain.training.whole_batch import WholeBatchGradients
 from exptrain.world.base import World
+
+
+@dataclass
+class Found:
+    """What the last evaluation found beside its metrics, on rank 0."""
+
+    sketch: Sketch | None = None
+    many_values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Worker:
     told: set[str] = field(default_factory=set)
     baselines: Baselines = field(default_factory=dict)
     """Found while the last held-out part is evaluated, if the reader has none of its own."""
+    found: Found = field(default_factory=Found)
 
     @classmethod
     def of(

@@ -34,7 +34,7 @@ def gpus_that_do_not_compute():
     torch.cuda.set_device, torch.cuda.Stream, Device.take_gpu = note_gpu, object, take_and_stay_on_cpu
     torch.cuda.init = lambda: None  # The mock lists the visible GPUs, but once it is started it has only one.
     dist.new_group = lambda **options: new_group(**options | {"backend": "gloo"})
-    runner.draw_curves = lambda *_: None
+    runner.draw_curves = runner.draw_predictions = lambda *_: None
 
 
 if __name__ == "__main__":

@@ -240,7 +240,7 @@ class Case:
 
 
 def without_curves():
-    return mock.patch("exptrain.run.runner.draw_curves")
+    return mock.patch.multiple("exptrain.run.runner", draw_curves=mock.DEFAULT, draw_predictions=mock.DEFAULT)
 
 
 def _chances():

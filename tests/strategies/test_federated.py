@@ -2,7 +2,6 @@
 
 import copy
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from exptrain.strategies.server_optimizer import ServerOptimizer
 from exptrain.strategies.weighted_average import WeightedAverage
 from exptrain.training.speedups.compiled.steady import SteadySteps
 from tests import mine, plain
-from tests.harness import Command, Run, assert_close, killed_and_resumed, own, refusal, train
+from tests.harness import Command, Run, assert_close, killed_and_resumed, own, refusal, train, without_pictures
 from tests.strategies.test_averaging import average, three_data_sets
 from tests.training.speedups import test_compiled
 
@@ -82,7 +81,7 @@ def test_a_method_equals_plain_pytorch_on_any_number_of_workers(method, workers)
 )
 def test_a_method_resumes_on_other_workers(method, before, after):
     run = train(*SITES, *words_of(**METHODS[method]), f"strategy.workers={before}", "trainer.epochs=2")
-    with mock.patch("exptrain.run.runner.draw_curves"):
+    with without_pictures():
         exptrain.resume(run.dir, f"trainer.epochs={ROUNDS}", f"strategy.workers={after}", quiet=True)
     assert_close(run.weights(), federate(plain.fresh(mine.Net), sites(), **METHODS[method]))
 
