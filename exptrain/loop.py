@@ -41,7 +41,8 @@ class Loop:
         is_merged = strategy.equals_one_process or worker.world.size == 1
         attributes = ModelAttributes(job.code_roots(), worker.note, is_merged=is_merged)
         parts: dict[str, Stateful] = {"attributes": attributes, "strategy": strategy, "meters": self.log}
-        parts |= {"hooks": self.hooks, "details": self.details} | ({"ema": self.average} if self.average else {})
+        parts |= {"hooks": self.hooks, "details": self.details}
+        parts |= {"ema": self.average} if self.average else {}
         self.checkpoints = Checkpointer(worker, progress, folder, parts, constants)
         if saved:
             self.checkpoints.restore(saved)

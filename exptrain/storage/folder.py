@@ -16,6 +16,7 @@ from exptrain.config.limits import check_yaml
 from exptrain.errors import ConfigError
 from exptrain.storage.drafts import Draft, remove_drafts
 from exptrain.storage.lock import held_lock, owned_lock
+from exptrain.storage.sections import LOADER, by_sections
 from exptrain.system.files import as_json, write_atomically
 
 FORMAT = 1
@@ -163,9 +164,11 @@ class RunFolder(Folder):
         return self._config(lambda file: OmegaConf.to_container(OmegaConf.load(file)), yaml.SafeLoader)
 
     def config_to_compare(self) -> dict[str, Any]:
-        """Far quicker than `config`, but a number that was edited to read `1e-3` stays text."""
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        return self._config(lambda file: yaml.load(file.read_bytes(), loader), loader)
+        """Far quicker than `config`, but a number that was edited to read `1e-3` stays text. Only for reading."""
+        with contextlib.suppress(OSError):
+            if config := by_sections((self.path / "config.yaml").read_bytes()):
+                return config
+        return self._config(lambda file: yaml.load(file.read_bytes(), LOADER), LOADER)
 
     def _config(self, load: Callable[[Path], Any], loader: Any) -> dict[str, Any]:
         try:

@@ -11,7 +11,7 @@ from exptrain.sweep.pictures.scales import scale_metric
 from exptrain.sweep.plans import name_of
 
 _COLOURS = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9", "black")
-_MOST_POINTS = 500
+_MOST_POINTS, _MOST_GREY = 500, 100
 _BREAK = np.full((1, 3), np.nan)
 
 
@@ -19,7 +19,10 @@ def draw_curves(results: Results) -> Any:
     figure = new_figure(12, 5.6)
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.3, top=0.93, wspace=0.04)
     panels = figure.subplots(1, 2, sharey=True)
-    rows = [(group, runs) for group in results.groups if (runs := _runs(group, results))]
+    groups = [group for group, mean in zip(results.groups, results.means, strict=True) if not np.isnan(mean)]
+    best, rest = groups[: len(_COLOURS)], groups[len(_COLOURS) :]
+    every = max(-(-len(rest) // _MOST_GREY), 1)  # More lines would only merge into a grey area.
+    rows = [(group, runs) for group in best + rest[::every] if (runs := _runs(group, results))]
     for column, axes in enumerate(panels):
         for place, (colour, (group, runs)) in enumerate(zip(_COLOURS, rows, strict=False)):
             shared, rests = _cut(runs)
@@ -31,7 +34,7 @@ def draw_curves(results: Results) -> Any:
                 axes.fill_between(mean[:, column], *ends, alpha=0.2, linewidth=0, **style)
                 axes.plot(rests[:, column], rests[:, 2], ":", linewidth=1, **style)
         if others := [_cut(runs)[0].mean(0) for _, runs in rows[len(_COLOURS) :]]:
-            joined = _joined(others)  # A thousand lines of their own take seconds to draw.
+            joined = _joined(others)  # One line with breaks is far quicker to draw than many.
             axes.plot(joined[:, column], joined[:, 2], ".-", color="0.85", linewidth=1, markersize=2)
         axes.set_xlabel(("step", "seconds since the run's start")[column])
         axes.grid(alpha=0.3)
