@@ -22,11 +22,15 @@ def links_of(raw: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     return without_logins(links | {name: raw[name] for name in sorted(variables)})  # type: ignore[no-any-return]
 
 
+def variables_in(links: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in links.items() if name in own_keys(links) and "." not in name}
+
+
 def with_links(stored: dict[str, Any], links: dict[str, Any] | None) -> dict[str, Any]:
     """Puts back those that still give the stored value. Of a run that recorded none, the packaged ones are known."""
     if links is None:
         links = {key: value for key, value in implied_by(stored["choices"]).items() if "${" in str(value)}
-    variables = {name: links[name] for name in own_keys(links) if "." not in name}
+    variables = variables_in(links)
     linked = copy.deepcopy(stored) | variables
     before = OmegaConf.create(linked)
     for key, link in without(links, variables).items():

@@ -18,7 +18,7 @@ from exptrain.config.compose import Composer
 from exptrain.config.hydra_job import HydraJob, environment_of
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import overrides_as_before
-from exptrain.config.resolved import Config, flatten
+from exptrain.config.resolved import Config, flatten, with_places
 from exptrain.config.secrets import HIDDEN, without_login
 from exptrain.config.slurm import SLURM_LAUNCHER, check_slurm, resolved_launcher
 from exptrain.config.stored import StoredComposer
@@ -29,7 +29,7 @@ from exptrain.run.record import new_summary
 from exptrain.run.rerun import origin_of, refuse_what_was_not_stored
 from exptrain.run.signals import Signals
 from exptrain.run.terminal import Terminal
-from exptrain.storage.folder import RunFolder, Summary, SweepFolder
+from exptrain.storage.folder import Folder, RunFolder, Summary, SweepFolder
 from exptrain.sweep import plans
 from exptrain.sweep.launcher import CoreLauncher
 from exptrain.sweep.plans import Plan
@@ -74,7 +74,7 @@ def start_sweep(composer: Composer, words: Sequence[str]) -> None:
             stale.unlink()
         space = _space(composer, sweep) if sweep.search.trials else None
         planned = [] if space else planned
-        summary = new_summary(uri) | _description(sweep, words, composer, example) | origin
+        summary = new_summary(uri) | _description(sweep, words, composer, example, folder) | origin
         bookmark.keep(folder.path)
         folder.write_summary_and_plans(summary | {"search": space}, [plan for plan, _ in planned])
         _schedule(folder, sweep, composer, planned, example, tracker, signals, SlurmJobs(folder))
@@ -272,8 +272,9 @@ def _extremes(sweep: Sweep) -> list[dict[str, str]]:
     return [first, *(first | other for other in others)]
 
 
-def _description(sweep: Sweep, words: Sequence[str], composer: Composer, example: Config) -> Summary:
-    tracking, kind = example.stored["tracking"], "search" if sweep.search.trials else "sweep"
+def _description(sweep: Sweep, words: Sequence[str], composer: Composer, example: Config, folder: Folder) -> Summary:
+    tracking = with_places(example.stored["tracking"], folder.places())
+    kind = "search" if sweep.search.trials else "sweep"
     varied = ", ".join(plans.short_keys([axis.key for axis in sweep.axes]).values())
     return {
         "name": str(tracking["run_name"] or (f"{kind} over {varied}" if varied else kind)),

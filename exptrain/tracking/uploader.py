@@ -12,7 +12,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from exptrain.config.resolved import flatten
+from exptrain.config.links import variables_in
+from exptrain.config.resolved import flatten, with_places
 from exptrain.config.secrets import without_login
 from exptrain.storage.folder import FORMAT, RunFolder, Summary, SweepFolder
 from exptrain.tracking.artifacts import Artifacts
@@ -32,7 +33,8 @@ _TOO_LARGE = re.compile(r"error code 413|too large", re.IGNORECASE)
 class RunUploader:
     def __init__(self, folder: RunFolder, client: MlflowClient, uri: str) -> None:
         self._folder, self._client, self._uri = folder, client, uri
-        config, summary = folder.config(), folder.summary()
+        summary = folder.summary()
+        config = with_places(variables_in(summary.get("links") or {}) | folder.config(), folder.places())
         experiment, self.note = _experiment(client, uri, str(config["tracking"]["experiment"]))
         tags = {}
         if sweep := summary.get("sweep"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
+from exptrain.config.links import variables_in
 from exptrain.config.resolved import flatten
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.tracking.names import mlflow_key
@@ -99,7 +100,7 @@ def sweep_view(folder: SweepFolder, parent_id: str) -> View:
     plans = list(itertools.islice(folder.plans(), _PAGE_SIZE))
     runs = (RunFolder(folder.path / plan["dir"]) for plan in plans)
     summaries = [run.summary() for run in runs if run.is_taken]
-    params = dict.fromkeys(name for plan in plans for key in plan["varied"] for name in _params_of(key, plan["config"]))
+    params = dict.fromkeys(name for plan in plans for key in plan["varied"] for name in _params_of(key, plan))
     metrics = dict.fromkeys(name for summary in summaries for name in summary["val"])
     return View(parent_id, list(params)[:_MOST_VARIED], list(metrics), *_monitored(summaries))
 
@@ -137,8 +138,9 @@ def _monitored(summaries: Iterable[Summary]) -> tuple[str, str]:
     return metric.removeprefix("val/"), mode
 
 
-def _params_of(key: str, config: dict[str, Any]) -> list[str]:
+def _params_of(key: str, plan: dict[str, Any]) -> list[str]:
     """A group is one param, and so is a list of which the key is an item. A mapping is a param for each entry."""
+    config = variables_in(plan.get("links", {})) | plan["config"]
     if key in config["choices"]:
         return [key]
     return [name for name, _ in flatten(config) if f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.")]

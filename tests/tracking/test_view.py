@@ -95,3 +95,12 @@ def test_a_name_begins_with_what_no_other_run_has(path, lead):
     Path("sweep/sweep.json").touch()
     summary = {"id": "beef0123", "sweep": {"run_name": "lr=1"}}
     assert run_name(RunFolder(path), {"choices": {}}, summary) == f"{lead} lr=1"
+
+
+def test_a_key_of_the_users_own_is_a_column_and_a_folder_is_filled_in():
+    words = ["-m", *SMALL, "+width=8,16", "model.hidden=[${width}]", "tracking.experiment=${hydra:sweep.dir}"]
+    assert Command(*words, "hydra.sweep.dir=widths").wait() == 0
+    runs, columns = opened()
+    assert "params.`width`" in columns
+    assert sorted(run.data.params["width"] for run in runs) == ["16", "8"]
+    assert client().get_experiment("1").name == "widths"
