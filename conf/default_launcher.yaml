@@ -1,3 +1,5 @@
-# Sets the default launcher. If exptrain.yaml set it directly, it would silently override a recipe's choice.
+# Sets the default launcher and logging. If exptrain.yaml set them directly, it would silently override a recipe's choice.
 defaults:
   - override /hydra/launcher: cores
+  - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none

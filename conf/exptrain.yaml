@@ -10,8 +10,6 @@ defaults:
   - strategy: single
   - default_launcher
   - experiment: null
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 seed: 0
 

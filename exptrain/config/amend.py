@@ -22,24 +22,27 @@ def amend(stored: dict[str, Any], words: Sequence[str]) -> Config:
         if (chosen := stored["choices"].get(override.key)) != override.value:
             raise ConfigError(f"{override}: this run has {override.key}={chosen}, which cannot change.")
     with explained(words):
-        raw = with_values(with_later_keys(stored), [o for o in overrides if o not in picks], Path.cwd())
-    amended = resolve(raw)
+        config = OmegaConf.create(stored := with_later_keys(stored))
+        for override in (override for override in overrides if override not in picks):
+            value = None if override.value is None else typed_value(override)
+            # The run's own paths are relative to where it was started; a new one is relative to here.
+            if override.key.startswith("data.") and is_path(override.key):
+                value = from_directory(Path.cwd(), value)
+            OmegaConf.update(config, override.key, value, merge=False, force_add=True)
+    raw: dict[str, Any] = OmegaConf.to_container(config)  # type: ignore[assignment]
+    amended = resolve(without(raw, own_keys(stored) - variables_of(raw)))
     check_arguments(amended.settings)
     return amended
 
 
-def with_values(
-    stored: dict[str, Any], overrides: Sequence[Override], typed_in: Path, or_sweep: str = ""
-) -> dict[str, Any]:
-    config = OmegaConf.create(stored)
-    for override in overrides:
-        parsed = OverridesParser.create().parse_override(override.for_hydra())
-        if parsed.is_sweep_override():
-            raise ConfigError(f"{override.key} has several values. Write a list as [a,b]{or_sweep}.")
-        value = None if override.value is None else parsed.value()
-        # The run's own paths are relative to where it was started; a new one is relative to where it was typed.
-        if is_path(override.key) and isinstance(value, str) and "${" not in value:
-            value = str(typed_in / Path(value).expanduser())
-        OmegaConf.update(config, override.key, value, merge=False, force_add=True)
-    raw: dict[str, Any] = OmegaConf.to_container(config)  # type: ignore[assignment]
-    return without(raw, own_keys(stored) - variables_of(raw))
+def typed_value(override: Override, or_sweep: str = "") -> Any:
+    """For a deletion, the value that the key must have."""
+    parsed = OverridesParser.create().parse_override(override.for_hydra())
+    if parsed.is_sweep_override():
+        raise ConfigError(f"{override.key} has several values. Write a list as [a,b]{or_sweep}.")
+    return parsed.value()
+
+
+def from_directory(directory: Path, value: Any) -> Any:
+    is_local_path = isinstance(value, str) and "${" not in value and "://" not in value
+    return str(directory / Path(value).expanduser()) if is_local_path else value

@@ -14,12 +14,12 @@ from hydra.core.utils import JobRuntime, setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from exptrain.config import hydra_keys
+from exptrain.config import conversion, hydra_keys
 from exptrain.config.explanations import explained
 from exptrain.config.files import ConfigFiles, choices_in, without_hydra
 from exptrain.config.groups import GROUPS, PRIMARY, shadowing, users_folders
 from exptrain.config.links import links_of
-from exptrain.config.options import BUILT_FROM_TARGET, let_options_win
+from exptrain.config.options import BUILT_FROM_TARGET, let_options_win, recipes_in
 from exptrain.config.overrides import Override
 from exptrain.config.packaged import (
     SERIES_MODEL,
@@ -34,7 +34,7 @@ from exptrain.config.resolved import Config, resolve
 from exptrain.config.secrets import Redactor
 from exptrain.config.slurm import SLURM_LAUNCHER
 from exptrain.config.texts import escaped
-from exptrain.config.variables import refuse_unused, variables_of, without
+from exptrain.config.variables import own_keys, refuse_unused, variables_of, without
 from exptrain.errors import ConfigError
 
 _ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples", "data.prepare"}
@@ -77,9 +77,10 @@ class Composer:
             whole.hydra.job.override_dirname = node["job"]["override_dirname"] = Redactor({}, texts=words)(dirname)
             raw = self._job_config(whole, node, overrides)
             notes = self._notes(raw, overrides)
-            raw = _without_launch_variables(_with_given(raw, overrides, given), node, overrides)
+            raw = self._without_idle_variables(_with_given(raw, overrides, given), node, overrides)
             if not self._as_before:
                 hydra_keys.refuse_without_effect(node)
+                raw = conversion.marked(hydra_keys.with_variables_from_environment(raw))
             with self.resolvers(whole):
                 config = resolve(raw)
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
@@ -136,6 +137,9 @@ class Composer:
         if self._as_before:
             choices = {group: choices[group] for group in GROUPS}
         else:
+            others = [o for o in recipes_in(overrides) if o.key != "experiment" or not choices["experiment"]]
+            if others:  # Their values are dropped only where they name another class than the option.
+                let_options_win(self.files, raw, [o for o in overrides if o not in others], choices)
             raw |= hydra_keys.stored_section(node)
         typed = {override.key for override in overrides}
         if raw["data"].get("_target_") == SERIES_READER and not self._sets_model(overrides, choices, raw):
@@ -146,6 +150,22 @@ class Composer:
             is_named = "trainer.monitor" in typed or is_set_by_options("trainer.monitor", choices, self.config_dir)
             trainer["best"] = "monitor" if is_named else "last"
         return {"choices": {group: str(choice) for group, choice in choices.items() if choice}, **raw}
+
+    def _without_idle_variables(
+        self, raw: dict[str, Any], node: dict[str, Any], overrides: list[Override]
+    ) -> dict[str, Any]:
+        """Drops the user's own keys that only serve the launch, and those whose last use the command has replaced."""
+        launch = [node["run"], node["sweep"], node["launcher"], node["job"]["name"], node["sweeper"]]
+        variables = variables_of(raw, launch)
+        if own_keys(raw) - variables:
+            variables |= self._earlier_variables(raw, overrides)
+        refuse_unused([o.key for o in overrides if o.value and not o.picks_option], raw, variables, launch)
+        return without(raw, variables - variables_of(raw))
+
+    def _earlier_variables(self, raw: dict[str, Any], overrides: list[Override]) -> set[str]:
+        search_path = [override for override in overrides if override.key == "hydra.searchpath"]
+        picks = (recipes_in(overrides), [override for override in overrides if override.picks_option])
+        return variables_of(raw, [self.files.contents([*some, *search_path]) for some in picks])
 
     def _notes(self, raw: dict[str, Any], overrides: list[Override]) -> list[str]:
         choices, typed = raw["choices"], {override.key for override in overrides}
@@ -196,10 +216,3 @@ def _with_given(raw: dict[str, Any], overrides: list[Override], given: Sequence[
                 raise ConfigError(f"{key} does not apply, because {group}= passes the {group} itself.")
         raw[group] = {k: v for k, v in raw[group].items() if f"{group}.{k}" in typed & _ALSO_FOR_GIVEN_DATA}
     return raw
-
-
-def _without_launch_variables(raw: dict[str, Any], node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
-    """Drops the user's own keys that only name the folder, or serve the launcher."""
-    launch = [node["run"], node["sweep"], node["launcher"], node["job"]["name"]]
-    refuse_unused([override.key for override in overrides if override.value and not override.picks_option], raw, launch)
-    return without(raw, variables_of(raw, launch) - variables_of(raw))

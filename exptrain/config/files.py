@@ -16,6 +16,7 @@ from exptrain.config.hydra_internals import config_loader, content_of
 from exptrain.config.overrides import Override
 from exptrain.config.resolved import flatten
 from exptrain.errors import ConfigError
+from exptrain.system.wording import listed
 
 
 class ConfigFiles:
@@ -50,20 +51,30 @@ class ConfigFiles:
         whole = self.load(overrides, RunMode.MULTIRUN)  # In this mode a group may still be `???`.
         return without_hydra(whole), choices_in(OmegaConf.to_container(whole.hydra.runtime))
 
-    def keys_set_by(self, pick: Override, picks: Sequence[Override]) -> tuple[str, list[str]]:
-        """The option's package, and the keys that its files set."""
+    def values_set_by(self, pick: Override, picks: Sequence[Override]) -> tuple[str, dict[str, Any]]:
+        """The option's package, and what its files set, by dotted key."""
         group, _, placed = pick.key.partition("@")
-        listed = self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(picks), RunMode.RUN).defaults
+        defaults = self._listed(picks)
         paths = {f"{group}/{option.strip()}" for option in str(pick.value).strip("[]").split(",")}
-        files = [file for file in listed if file.config_path in paths and str(file.package).endswith(placed)]
+        files = [file for file in defaults if file.config_path in paths and str(file.package).endswith(placed)]
         package = pick.key if pick.key in GROUPS else str(files[0].package) if files else ""
         for file in files:  # It grows by what each includes.
-            files += [other for other in listed if other.parent == file.config_path != other.config_path]
+            files += [other for other in defaults if other.parent == file.config_path != other.config_path]
         contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in files)
-        return package, [key for at, values in contents for key, _ in flatten(values, f"{at}." if at else "")]
+        return package, dict(pair for at, values in contents for pair in flatten(values, f"{at}." if at else ""))
+
+    def contents(self, picks: Sequence[Override]) -> list[Any]:
+        """What each file holds that these options bring in, before any is merged or overridden."""
+        return [content_of(self.loader, str(file.config_path)) for file in self._listed(picks)]
+
+    def _listed(self, picks: Sequence[Override]) -> list[Any]:
+        return self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(picks), RunMode.RUN).defaults  # type: ignore[no-any-return]
 
     def _load(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
         """Also returns the words that Hydra took. Only Hydra knows which groups need a `+`, so we let it tell us."""
+        for pick in (override for override in overrides if override.picks_option and override.value == "null"):
+            options = listed(self.loader.get_group_options(pick.key.partition("@")[0], config_name=PRIMARY))
+            raise ConfigError(f"{pick}: null is no option. Choose from {options}, or leave the override out.")
         words = [override.for_hydra() for override in overrides]
         while True:
             try:

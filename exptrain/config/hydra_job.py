@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from exptrain.config import hydra_internals, targets
 from exptrain.config.groups import PRIMARY
+from exptrain.config.links import Links, variables_in
 from exptrain.config.resolved import Config, with_places
 from exptrain.config.settings import Settings
 from exptrain.config.texts import escaped
@@ -33,10 +34,15 @@ _sweeps_callbacks: ContextVar[tuple[Any, Any]] = ContextVar("callbacks", default
 
 
 class HydraJob:
-    """`places` are the folders' paths, and `facts` the `launch_facts` that were stored."""
+    """`places` are the folders' paths, and `facts` the `launch_facts` that were stored.
 
-    def __init__(self, config: Config, places: dict[str, str], facts: dict[str, Any]) -> None:
-        self._config, self._places, self._facts = config, places, facts
+    The callbacks get the variables of the `links` with the config.
+    """
+
+    def __init__(
+        self, config: Config, places: dict[str, str], facts: dict[str, Any], links: Links | None = None
+    ) -> None:
+        self._config, self._places, self._facts, self._links = config, places, facts, links or {}
         self._section = config.settings.hydra
 
     @functools.cached_property
@@ -130,7 +136,8 @@ class HydraJob:
 
     def _job_config(self) -> DictConfig:
         setup_globals()
-        return OmegaConf.create(with_places(without(self._config.stored, ["hydra"]), escaped(self._places)))  # type: ignore[no-any-return]
+        values = variables_in(self._links) | without(self._config.stored, ["hydra"])
+        return OmegaConf.create(with_places(values, escaped(self._places)))  # type: ignore[no-any-return]
 
     def _whole(self) -> DictConfig:
         whole = self._job_config()

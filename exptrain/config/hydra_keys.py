@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from hydra.conf import HydraConf
+from omegaconf import OmegaConf
 
 from exptrain.config.overrides import Override
 from exptrain.config.secrets import Redactor, without_login
@@ -31,7 +32,7 @@ _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.job.num", "hydra.job.id
 def stored_section(node: Node) -> dict[str, Any]:
     """The `hydra` section of a run's config, if any of it is in use."""
     section = {name: node.get(name) for name in ("callbacks", "verbose", "output_subdir")}
-    section |= {name: node[name] for name in ("job_logging", "hydra_logging") if (node.get(name) or {}).get("root")}
+    section |= {name: _logging(node, name) for name in ("job_logging", "hydra_logging")}
     job = {name: node["job"][name] for name in ("env_set", "env_copy", "chdir")}
     # Hydra has added the copied values, which may be secrets.
     job["env_set"] = {name: value for name, value in job["env_set"].items() if name not in job["env_copy"]}
@@ -40,18 +41,36 @@ def stored_section(node: Node) -> dict[str, Any]:
     return {"hydra": map_texts(used, lambda text: text.replace("${hydra.", "${hydra:"))} if used else {}
 
 
+def _logging(node: Node, group: str) -> Any:
+    """Keys that are set while logging is off turn it on, as changes to Hydra's default."""
+    layout, off = node.get(group) or {}, _hydras_file(f"{group}/none")
+    changes = {name: value for name, value in layout.items() if value != off.get(name)}
+    is_off = node["runtime"]["choices"].get(f"hydra/{group}") == "none"
+    if changes and is_off and "handlers" not in (layout.get("root") or {}):
+        return OmegaConf.to_container(OmegaConf.merge(_hydras_file(f"{group}/default"), changes))
+    return layout.get("root") and layout
+
+
+def with_variables_from_environment(raw: dict[str, Any]) -> Any:
+    """As `oc.env`, a value of `env_copy` is known for a possible secret, and is not stored."""
+    return map_texts(raw, lambda text: text.replace("${hydra:job.env_set.", "${oc.env:"))
+
+
 def launch_facts(node: Node, words: Sequence[str], *, in_sweep: bool) -> dict[str, Any]:
     """What `HydraConfig.get()` tells the user's code, beside the stored section and the folders."""
     names = ("name", "config_name", "override_dirname", *("num", "id") * in_sweep)
-    of_hydra = [word for word in words if Override.parse(word).is_hydras]
-    overrides = {"task": [word for word in words if word not in of_hydra], "hydra": of_hydra}
     choices = {group: option for group, option in node["runtime"]["choices"].items() if not group.startswith("hydra/")}
     return {
         "mode": "MULTIRUN" if in_sweep else "RUN",
         "job": {name: node["job"][name] for name in names},
-        "overrides": {kind: safe_to_store(some) for kind, some in overrides.items()},
+        "overrides": by_kind(words),
         "runtime": {"version": node["runtime"]["version"], "choices": choices},
     }
+
+
+def by_kind(words: Sequence[str]) -> dict[str, list[str]]:
+    of_hydra = [word for word in words if Override.parse(word).is_hydras]
+    return {"task": safe_to_store([word for word in words if word not in of_hydra]), "hydra": safe_to_store(of_hydra)}
 
 
 def safe_to_store(words: Sequence[str]) -> list[str]:
@@ -88,10 +107,11 @@ def refuse_without_effect(node: Node) -> None:
         )
     for name in sweeper.keys() - {"_target_", "max_batch_size", "params"}:
         raise ConfigError(f"There is no key hydra.sweeper.{name}. {OTHER_SWEEPER}")
-    if node["help"] != _default_help():
-        raise ConfigError("hydra.help would have no effect, since exptrain prints a --help of its own. Remove it.")
+    for name in ("help", "hydra_help"):
+        if any(node[name].get(key) != value for key, value in _hydras_file(f"{name}/default").items()):
+            raise ConfigError(f"hydra.{name} would have no effect, since exptrain has a --help of its own. Remove it.")
 
 
 @functools.cache
-def _default_help() -> Any:
-    return yaml.safe_load(resources.files("hydra.conf").joinpath("hydra/help/default.yaml").read_bytes())
+def _hydras_file(name: str) -> Any:
+    return yaml.safe_load(resources.files("hydra.conf").joinpath(f"hydra/{name}.yaml").read_bytes())

@@ -29,7 +29,8 @@ def let_options_win(
     plain, choices = files.sections(chosen)
     typed = {override.key for override in overrides}
     for pick in sorted((pick for pick in picks if pick.key in earlier), key=lambda pick: pick.key.count("/")):
-        package, keys = files.keys_set_by(pick, chosen)
+        package, values = files.values_set_by(pick, chosen)
+        keys = [key for key in values if not key.startswith(("hydra.", "search."))]
         kind = f"{package}.{'kind' if pick.key in ('split', 'task') else '_target_'}"
         is_other_class = kind not in typed and _at(plain, kind) not in (_at(raw, kind), "???", _ABSENT)
         if not is_other_class and earlier[pick.key] == choices.get(pick.key):
@@ -38,12 +39,19 @@ def let_options_win(
         if is_whole:
             inside = [o for o in overrides if o in chosen or _is_under(o.key, package)]
             put(raw, package, _at(files.sections(inside)[0], package))
+        if pick.key in ("split", "task") and not is_other_class and choices[pick.key] == _at(raw, kind):
+            keys = []  # The option only names its kind, which the values already have.
         if pick.key == "split" and _at(plain, "split.kind") != "kfold":
             keys = [*keys, "split.folds", "split.fold"]
         settled = (typed - {pick.key for pick in picks}) | ({package} if is_whole else set())
         for key in keys if in_other_sections or not is_whole else ():
             if not any(_is_under(key, one) for one in settled):
                 put(raw, key, _at(plain, key))
+
+
+def recipes_in(overrides: Sequence[Override]) -> list[Override]:
+    """The picks whose files may set any section: experiments, and groups of the user's own such as `debug`."""
+    return [o for o in overrides if o.picks_option and o.value and (o.key == "experiment" or o.is_own_group)]
 
 
 def _is_under(key: str, parent: str) -> bool:

@@ -15,11 +15,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from exptrain.config import conversion
 from exptrain.config.limits import CIRCLE, check_composed, few_interpolations
 from exptrain.config.secrets import Redactor, may_be_secret, without_login, without_logins
 from exptrain.config.settings import Settings, check
 from exptrain.config.texts import escaped, map_texts, texts_in
-from exptrain.config.variables import variables_of, without
+from exptrain.config.variables import used_parts, variables_of, without
 from exptrain.errors import ConfigError
 
 # These affect the result and hold no credentials, so their values are stored even if they come from the environment.
@@ -110,9 +111,9 @@ def resolve(raw: dict[str, Any]) -> Config:
         with env_override({str(name): str(value) for name, value in environment.items()}):
             values, stored = walk(root, without(raw, variables_of(raw)), "")
     # A value from the environment is stored as it was written, with the variables that lead to it.
-    stored |= {name: without_logins(raw[name]) for name in sorted(variables_of(raw | stored))}
+    stored |= without_logins(used_parts(raw, variables_of(raw | stored)))
     try:
-        return Config(check(values), stored, dict(read))
+        return Config(check(conversion.as_it_applies(values)), stored, dict(read))
     except ConfigError as error:
         raise ConfigError(Redactor(dict(read), texts=texts_in(values))(str(error))) from None
 

@@ -14,12 +14,13 @@ from exptrain.config.overrides import Override
 from exptrain.config.resolved import Config, flatten
 from exptrain.config.stored import StoredComposer
 from exptrain.config.targets import FROM_PYTHON
+from exptrain.config.variables import without
 from exptrain.errors import ConfigError
 from exptrain.run.start import start_run
 from exptrain.run.terminal import Terminal, short_path
 from exptrain.storage.folder import RunFolder, Summary, SweepFolder
 from exptrain.system.cores import granted_cores, limit_cores
-from exptrain.system.wording import counted
+from exptrain.system.wording import counted, listed
 
 _WITHOUT_EFFECT_ON_RESULT = ("tracking.", "hydra.run.", "hydra.job.name", "hydra.callbacks", "hydra.verbose")
 
@@ -34,9 +35,9 @@ def composer_for(path: str | Path, config_dir: str | Path | None) -> StoredCompo
     if config_dir is None and home != Path.cwd() and (home / "conf").is_dir():
         config_dir = home / "conf"
     with explained():
-        config = with_links(folder.config(), folder.summary().get("links"))
-    original = {"dir": str(folder.path), "config": config, "home": str(home), "typed_in": str(Path.cwd())}
-    return StoredComposer(original, config_dir)
+        config, stale = with_links(folder.config(), folder.summary().get("links"), str(home))
+    places = {"dir": str(folder.path), "home": str(home), "typed_in": str(Path.cwd())}
+    return StoredComposer(places | {"config": config, "stale_links": stale}, config_dir)
 
 
 def refuse_what_was_not_stored(config: Config) -> None:
@@ -63,6 +64,8 @@ def rerun(composer: StoredComposer, words: Sequence[str], *, quiet: bool = False
     terminal.screen.row("rerun", f"of {short_path(original.path)}")
     for note in composed.notes:
         terminal.note(note)
+    if keys := [key for key, value in flatten(without(config.stored, ["tracking"])) if "${oc.env:" in str(value)]:
+        terminal.note(f"The environment gives {listed(keys)}. What it gave that run was not stored, and may differ.")
 
     def start() -> Summary:
         if repeats and (note := _take_as_many_cores(original)):

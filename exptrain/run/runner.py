@@ -77,7 +77,8 @@ class Runner:
 
     def run(self) -> Summary:
         """Returns the summary of a finished run, and raises for any other end."""
-        return HydraJob(self._config, self._places, self._recorder.summary.get("hydra", {})).run(self._run)
+        summary = self._recorder.summary
+        return HydraJob(self._config, self._places, summary.get("hydra", {}), summary.get("links")).run(self._run)
 
     def _run(self) -> Summary:
         with contextlib.closing(self._start_tracker()):

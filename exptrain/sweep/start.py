@@ -255,7 +255,8 @@ def _schedule(
     for plan, config in planned:
         scheduler.add(plan, config)
     places = folder.places()
-    with HydraJob(example.placed(places), places, {"mode": "MULTIRUN"}).multirun():
+    facts = {"mode": "MULTIRUN", "overrides": hydra_keys.by_kind(folder.summary()["command"])}
+    with HydraJob(example.placed(places), places, facts, example.origin.get("links")).multirun():
         if sweep.launcher["_target_"] == OUR_LAUNCHER:
             scheduler.run_here(CoreLauncher(sweep.launcher["cores"]))
         elif _slurm_of(sweep):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exptrain import cli
+from exptrain.config.amend import amend
 from exptrain.config.compose import Composer
 from exptrain.config.groups import packaged_options
 from exptrain.config.overrides import Override
@@ -59,6 +60,9 @@ def write(files):
             "trainer=long trainer.patience=2",
         ),
         ("defaults: [/model/head: a]\nmodel: {head: {width: 2}}", "model/head=b model=custom model._target_=a.B", None),
+        ("split: {kind: kfold, folds: 10}", "split=kfold", "split=kfold split.folds=10"),
+        ("width: 3\nmodel: {hidden: ['${width}']}", "model=cnn", None),
+        ("width: 3\nmodel: {hidden: ['${width}']}", "model.hidden=[8]", None),
         ("optimizer: {lr: 0.5}", "optimizer=sgd", "optimizer.lr=0.5"),
         (
             "defaults: [override /model: custom]\nmodel: {_target_: a.B}",
@@ -77,6 +81,44 @@ def test_an_option_that_the_command_picks_wins(in_file, picked, alone):
     write({"model/head/a": "_target_: a.A", "model/head/b": "_target_: a.B"})
     ours, expected = settings("+experiment=mine", *picked.split()), settings(*(alone or picked).split())
     assert ours.model_dump(exclude={"choices"}) == expected.model_dump(exclude={"choices"})
+
+
+@pytest.mark.parametrize("recipes", ["+experiment=[rms,seed]", "+experiment=seed +debug=rms"])
+def test_an_option_wins_over_a_class_that_any_file_names(recipes):
+    rms = "optimizer: {_target_: torch.optim.RMSprop}"
+    write({"experiment/rms": rms, "experiment/seed": "seed: 3", "debug/rms": f"# @package _global_\n{rms}"})
+    assert settings(*recipes.split()).optimizer["_target_"] == "torch.optim.RMSprop"
+    ours = settings(*recipes.split(), "optimizer=sgd")
+    assert (ours.optimizer, ours.seed) == (settings().optimizer, 3)
+
+
+def test_a_recipe_or_a_single_key_turns_logging_on():
+    write({"experiment/mine": "defaults: [override /hydra/job_logging: default]"})
+    usual = settings("hydra/job_logging=default").hydra.job_logging
+    assert settings("+experiment=mine").hydra.job_logging == usual
+    loggers = {"loggers": {"mine": {"level": "DEBUG"}}}
+    assert settings("hydra.job_logging.loggers.mine.level=DEBUG").hydra.job_logging == usual | loggers
+
+
+def test_neither_a_copied_variable_nor_an_unused_key_is_stored(monkeypatch):
+    monkeypatch.setenv("TOKEN", "qxzjkvw-qxzjkvw")
+    write({"experiment/mine": "db: {host: near, password: qxzjkvw}\ntracking: {experiment: '${db.host}'}"})
+    words = ["+experiment=mine", "hydra.job.env_copy=[TOKEN]", "tracking.run_name=${hydra:job.env_set.TOKEN}"]
+    config = Composer().compose(words).config
+    assert (config.settings.tracking.experiment, config.settings.tracking.run_name) == ("near", "qxzjkvw-qxzjkvw")
+    assert "qxzjkvw" not in str([config.stored, config.origin])
+
+
+def test_convert_none_applies_only_to_a_run_that_was_trained_with_it():
+    stored = Composer().compose(["model._convert_=none"]).config.stored
+    assert amend(stored, []).settings.model["_convert_"] == "none"
+    del stored["hydra"]  # As in a run of format 1, whose class got plain containers.
+    assert "_convert_" not in amend(stored, []).settings.model
+
+
+def test_resuming_takes_the_path_of_the_weights_as_it_was_typed():
+    stored = Composer().compose(["trainer.weights=first/best.pt"]).config.stored
+    assert amend(stored, ["trainer.weights=first/best.pt"]).stored == stored
 
 
 def test_a_note_names_the_arguments_that_another_class_inherits():

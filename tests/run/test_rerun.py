@@ -104,12 +104,23 @@ def test_other_data_is_refused_unless_that_is_meant():
         ("hydra.job.env_set.A=1", "hydra.job.env_set.B=b hydra.job.chdir=true", None),
         ("", "hydra/job_logging=stdout", None),
         ("scheduler=onecycle", "optimizer.lr=0.1", None),
+        ("name=a tracking.run_name=${hydra:runtime.cwd}/${name}", "name=b", None),
+        ("name=a tracking.run_name=${hydra:job.name}-${name}", "name=b", None),
+        ("optimizer.momentum=0.5", "optimizer={lr:0.5}", None),
+        ("optimizer.momentum=0.5", "+debug=adam", "+debug=adam"),
+        ("+trainer=quick", "trainer=patient", "+trainer=patient"),
+        ("data=custom data.train._target_=a.B", "data.train.path=imdb", None),
         ("width=3 model.hidden=[${width},${seed}] trainer.epochs=${width}", "width=4 seed=2", None),
     ],
 )
 def test_overrides_give_the_config_that_the_whole_command_would(before, change, together):
     Path("conf/trainer").mkdir(parents=True)
     Path("conf/trainer/quick.yaml").write_text("epochs: 1")
+    Path("conf/trainer/patient.yaml").write_text("patience: 9")
+    Path("conf/debug").mkdir()
+    Path("conf/debug/adam.yaml").write_text(
+        "# @package _global_\ndefaults: [override /optimizer: adam]\nhydra: {job: {env_set: {A: b}}}"
+    )
     write_first_files(RunFolder.create(Path("run"), renumber=False), Composer().compose(before.split()).config, None)
     expected = Composer().compose((f"{before} {change}" if together is None else together).split())
     assert composer_for("run", None).compose(change.split()).config.stored == expected.config.stored
@@ -150,6 +161,8 @@ def test_what_cannot_be_rerun_is_refused(capsys):
         (["model=mlp", "+experiment=trees"], "takes the place of a recipe"),
         (["model=mlp", "trainer.epoch=3"], "Did you mean trainer.epochs?"),
         (["model=mlp", "seed=1,2"], "-m"),
+        (["model=mlp", "~seed=7"], "the value of seed is 0"),
+        (["model=null"], "null is no option"),
     ]:
         assert cli.main(["rerun", str(run.dir), *words]) == 2
         assert said in capsys.readouterr().err

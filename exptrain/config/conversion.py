@@ -1,0 +1,23 @@
+"""`_convert_: none` gives a class Hydra's own containers. In a config that lacks the mark below, it gave plain ones."""
+
+from typing import Any
+
+_MARK = {"runtime": {"version_base": "1.3"}}
+"""In the config's `hydra` section."""
+
+
+def marked(raw: dict[str, Any]) -> dict[str, Any]:
+    return raw if _without_key(raw) == raw else raw | {"hydra": raw.get("hydra", {}) | _MARK}
+
+
+def as_it_applies(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the mark, and without the key where that did nothing."""
+    if "runtime" not in (section := config.get("hydra") or {}):
+        return _without_key(config)  # type: ignore[no-any-return]
+    return config | {"hydra": {name: value for name, value in section.items() if name not in _MARK}}
+
+
+def _without_key(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_key(item) for name, item in value.items() if (name, item) != ("_convert_", "none")}
+    return [_without_key(item) for item in value] if isinstance(value, list) else value
