@@ -9,7 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -18,6 +17,7 @@ from exptrain.config import conversion, hydra_keys
 from exptrain.config.explanations import explained
 from exptrain.config.files import ConfigFiles, choices_in, without_hydra
 from exptrain.config.groups import GROUPS, PRIMARY, shadowing, users_folders
+from exptrain.config.hydra_internals import config_restored
 from exptrain.config.links import links_of
 from exptrain.config.options import BUILT_FROM_TARGET, let_options_win, recipes_in
 from exptrain.config.overrides import Override
@@ -108,21 +108,16 @@ class Composer:
 
     @contextlib.contextmanager
     def resolvers(self, whole: DictConfig) -> Iterator[None]:
-        """Lets `${hydra:…}` resolve, and then restores the config of any Hydra application that called us.
-
-        `${now:…}` is the same moment for all the runs of a sweep.
-        """
-        holder = HydraConfig.instance()
-        callers = holder.cfg
-        with open_dict(whole):
-            holder.set_config(whole)
-        OmegaConf.clear_cache(whole)
-        OmegaConf.register_new_resolver("now", self._now.strftime, replace=True)
-        try:
-            yield
-        finally:
-            holder.cfg = callers
-            setup_globals()
+        """Lets `${hydra:…}` resolve. `${now:…}` is the same moment for all the runs of a sweep."""
+        with config_restored() as holder:
+            with open_dict(whole):
+                holder.set_config(whole)
+            OmegaConf.clear_cache(whole)
+            OmegaConf.register_new_resolver("now", self._now.strftime, replace=True)
+            try:
+                yield
+            finally:
+                setup_globals()
 
     def _job_config(self, whole: DictConfig, node: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
         raw, choices = without_hydra(whole), choices_in(node["runtime"])
@@ -165,7 +160,8 @@ class Composer:
     def _earlier_variables(self, raw: dict[str, Any], overrides: list[Override]) -> set[str]:
         search_path = [override for override in overrides if override.key == "hydra.searchpath"]
         picks = (recipes_in(overrides), [override for override in overrides if override.picks_option])
-        return variables_of(raw, [self.files.contents([*some, *search_path]) for some in picks])
+        files = [raw, *(file for some in picks for file in self.files.contents([*some, *search_path]))]
+        return variables_of({name: [file.get(name) for file in files] for name in raw})
 
     def _notes(self, raw: dict[str, Any], overrides: list[Override]) -> list[str]:
         choices, typed = raw["choices"], {override.key for override in overrides}

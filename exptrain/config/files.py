@@ -63,9 +63,10 @@ class ConfigFiles:
         contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in files)
         return package, dict(pair for at, values in contents for pair in flatten(values, f"{at}." if at else ""))
 
-    def contents(self, picks: Sequence[Override]) -> list[Any]:
-        """What each file holds that these options bring in, before any is merged or overridden."""
-        return [content_of(self.loader, str(file.config_path)) for file in self._listed(picks)]
+    def contents(self, picks: Sequence[Override]) -> list[dict[str, Any]]:
+        """What each file holds that these options bring in, by top-level key, before any is merged or overridden."""
+        files = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in self._listed(picks))
+        return [{package.partition(".")[0]: content} if package else content for package, content in files]
 
     def _listed(self, picks: Sequence[Override]) -> list[Any]:
         return self.loader.compute_defaults_list(PRIMARY, self.words_for_hydra(picks), RunMode.RUN).defaults  # type: ignore[no-any-return]

@@ -5,13 +5,14 @@ import contextlib
 import copy
 import pickle
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from omegaconf import DictConfig, OmegaConf
 
@@ -37,6 +38,17 @@ def config_loader(packaged: Path, users_folders: Sequence[Path]) -> ConfigLoader
 def application(loader: ConfigLoader) -> Any:
     """The object behind Hydra's flags, such as `--info`. Its launchers need it too."""
     return _private("hydra:Hydra")("exptrain", loader)
+
+
+@contextlib.contextmanager
+def config_restored() -> Iterator[HydraConfig]:
+    """Hydra keeps one config for the process, which may be that of a Hydra application that called us."""
+    holder = HydraConfig.instance()
+    callers = holder.cfg
+    try:
+        yield holder
+    finally:
+        holder.cfg = callers
 
 
 def argument_parser() -> argparse.ArgumentParser:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from hydra.conf import HydraConf
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, configure_log, env_override, setup_globals
 from omegaconf import DictConfig, OmegaConf
 
@@ -59,15 +58,10 @@ class HydraJob:
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[None]:
         """A Hydra application that calls us keeps its own `HydraConfig`."""
-        holder = HydraConfig.instance()
-        callers = holder.cfg
-        if callers is None or self._facts.get("mode") == "MULTIRUN":
-            holder.cfg = self  # type: ignore[assignment]
-        try:
-            with environment_of(self._config.settings):
-                yield
-        finally:
-            holder.cfg = callers
+        with hydra_internals.config_restored() as holder, environment_of(self._config.settings):
+            if holder.cfg is None or self._facts.get("mode") == "MULTIRUN":
+                holder.cfg = self  # type: ignore[assignment]
+            yield
 
     def run(self, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for name in (name for name in self._section.job.env_copy if name not in os.environ):

@@ -16,6 +16,7 @@ from exptrain.config.secrets import Redactor, without_login, without_logins
 from exptrain.errors import ConfigError, suggest
 
 
+@hydra_internals.config_restored()
 def show(options: argparse.Namespace) -> None:
     composer = Composer(options.config_dir)
     hydra = hydra_internals.application(composer.loader)

@@ -90,7 +90,7 @@ def test_a_recipe_beyond_the_limits(name, capsys):
 
 @pytest.mark.parametrize("name", MULTIPLYING)
 def test_interpolations_that_multiply(name, capsys, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_REPEATED", 200)
+    monkeypatch.setattr(limits, "MOST_REPEATED", 500)
     write_recipe(MULTIPLYING[name])
     folder = ["hydra.run.dir=${hydra.job.env_set.a40}"] * ("env_set" in MULTIPLYING[name])
     assert "the interpolations expand" in one_line(["+experiment=bad", *folder], capsys)
