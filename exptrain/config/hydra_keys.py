@@ -26,7 +26,8 @@ STORED = (
 OTHER_SWEEPER = "exptrain plans its sweeps itself, with no sweeper plugin. To search with Optuna, set search.trials."
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.job.num", "hydra.job.id", "hydra.job.override_dirname")
+_FILLED_IN: tuple[str, ...] = ("hydra.runtime", "hydra.overrides")
+_FILLED_IN += tuple(f"hydra.job.{name}" for name in ("num", "id", "override_dirname", "config_name"))
 
 
 def stored_section(node: Node) -> dict[str, Any]:

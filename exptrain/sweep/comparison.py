@@ -21,7 +21,7 @@ from exptrain.sweep.plans import name_of
 
 _REPEATS = ("seed", "split.seed", "split.fold")
 _DEEPEST, _SHORT_LIST = 6, 12
-_DIVERGED = 1e150
+DIVERGED = 1e150
 """The square of a larger value would overflow."""
 
 
@@ -46,7 +46,7 @@ class Entry:
     def value(self, column: str) -> float | None:
         part, _, name = column.partition("/")
         value: float | None = self.summary[part].get(name) if name else self.summary[part]
-        return value if value is not None and abs(value) < _DIVERGED else None
+        return value if value is not None and abs(value) < DIVERGED else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,9 @@ class Group:
     settings: dict[str, Any]
     status: str
     entries: list[Entry]
+
+    def value_of(self, key: str) -> str:
+        return "not set" if self.settings[key] is None else str(self.settings[key])
 
     def mean_and_deviation(self, column: str) -> tuple[float | None, float | None]:
         values = [value for entry in self.entries if (value := entry.value(column)) is not None]
@@ -128,10 +131,17 @@ class Comparison:
         means = [mean_of(group.repeats(self.metric)) for group in groups]
         is_short_list = len(self.keys) == 1 and len(groups) <= _SHORT_LIST
         found = (
-            (key, effect_of([group.settings[key] for group in groups], means, may_be_drawn=not is_short_list))
+            (key, effect_of([group.value_of(key) for group in groups], means, may_be_drawn=not is_short_list))
             for key in self.keys
         )
-        return dict(sorted(((key, effect) for key, effect in found if effect), key=lambda pair: -pair[1].share))
+        told = ((key, effect) for key, effect in found if effect)
+        return dict(sorted(told, key=lambda pair: -(pair[1].share or 0)))
+
+    def values_that_failed(self, key: str) -> list[str]:
+        """Those of which no row has a result, and a run failed."""
+        failed = dict.fromkeys(group.value_of(key) for group in self.groups if group.status == "failed")
+        scored = {group.value_of(key) for group in self._scored()}
+        return [value for value in failed if value not in scored]
 
     def columns(self) -> list[str]:
         names = (f"{part}/{name}" for part in ("val", "test") for entry in self.entries for name in entry.summary[part])

@@ -3,43 +3,69 @@
 import shlex
 from collections.abc import Iterator
 
+from exptrain.run.terminal import short_path
 from exptrain.storage.folder import SweepFolder
 from exptrain.sweep.comparison import Comparison
 from exptrain.sweep.differences import CONFIDENCE
-from exptrain.system.wording import counted, listed
+from exptrain.sweep.effects import Effect
+from exptrain.system.wording import counted, figure, listed
 
 _SEEDS = "seed=0,1,2"
 _REPLACED = ("seed", "hydra.sweep.dir", "hydra.sweep.subdir")
-_MOST_KEYS, _NOTABLE = 12, 0.2
+_MOST_KEYS, _MOST_FAILED, _NOTABLE = 12, 5, 0.2
 
 
 def what_is_known(comparison: Comparison) -> Iterator[tuple[str, str]]:
     """Each line with its label."""
     if not comparison.differences:
         return
-    others, lost = comparison.differences[1:], comparison.ranks_with_lost_runs()
-    if lost:
+    if lost := comparison.ranks_with_lost_runs():
         yield "note", f"Rows that lost runs to a failure or to NaN, and may look too good: {listed(lost)}."
+    for label, lines in (("noise", _noise(comparison, lost)), ("effects", _effects(comparison))):
+        yield from (("" if number else label, line) for number, line in enumerate(lines))
+
+
+def _noise(comparison: Comparison, lost: list[int]) -> Iterator[str]:
+    others = comparison.differences[1:]
+    close = [difference for difference in others if difference.may_be_noise]
     if others[0].margin is None:
         if lost or any(len(group.repeats(comparison.metric)) > 1 for group in comparison.groups):
-            yield "noise", "Unknown, since no row has two results that differ."
+            yield "Unknown, since no row has two results that differ."
         else:
-            yield "noise", f"Unknown, since each row has one seed. {_how_to_add_seeds(comparison)}"
-    elif close := sum(difference.may_be_noise for difference in others):
-        yield (
-            "noise",
-            f"{counted(close, 'row')} (~, tie) cannot be told from the best, with {CONFIDENCE:.0%} confidence.",
-        )
-    elif 1 not in lost:
-        yield "noise", f"The best row beats every other, with {CONFIDENCE:.0%} confidence."
+            yield f"Unknown, since each row has one seed. {_how_to_add_seeds(comparison)}"
+    elif marks := ["~" if one.value else "tie" for one in close if not (one.is_erratic and one.value)]:
+        rows = f"{counted(len(marks), 'row')} ({listed(sorted(set(marks)))})"
+        yield f"{rows} cannot be told from the best: the {CONFIDENCE:.0%} interval of the difference includes 0."
+    elif 1 not in lost and len(close) < len(others):
+        yield f"The best row beats every other{' without a mark' * bool(close)}, with {CONFIDENCE:.0%} confidence."
+    ranked = zip(comparison.ranks(), comparison.differences, strict=False)
+    if erratic := [rank for rank, difference in ranked if difference.is_erratic]:
+        hint = " A ? means too few runs to tell." * any(one.is_erratic and one.value for one in close)
+        yield f"Rows whose runs differ far more than the others' get their own interval: {listed(erratic)}.{hint}"
+
+
+def _effects(comparison: Comparison) -> Iterator[str]:
     effects = comparison.effects()
-    for number, (key, effect) in enumerate(list(effects.items())[:_MOST_KEYS]):
-        (low, lowest), *_, (high, highest) = sorted(effect.means.items(), key=lambda pair: pair[1])
-        share = f"{effect.share:.0%} of the variance between rows; " * (len(effects) > 1)
-        means = f"mean {comparison.metric} from {lowest:#.4g} ({low}) to {highest:#.4g} ({high})"
-        yield "" if number else "effects", f"{key}: {share}{means if lowest < highest else 'no difference'}"
-    if len(effects) > 1 and (rest := 1 - sum(effect.share for effect in effects.values())) > _NOTABLE:
-        yield "", f"The other {rest:.0%} comes from how the keys combine, or from noise."
+    is_noise = all(one.may_be_noise and one.margin is not None for one in comparison.differences)
+    for key in list(dict.fromkeys([*effects, *comparison.keys]))[:_MOST_KEYS]:
+        parts = ["the finished rows show no difference" if key not in effects else _range(effects[key], comparison)]
+        if key in effects and len(effects) > 1 and (share := effects[key].share) is not None:
+            parts.insert(0, f"{share:.0%} of the variance between rows")
+        parts += ["within the noise"] * is_noise
+        if failed := comparison.values_that_failed(key):
+            parts.append(f"failed at {listed(failed, _MOST_FAILED)}")
+        yield f"{key}: {'; '.join(parts)}"
+    shares = [effect.share for effect in effects.values()]
+    if len(shares) > 1 and None not in shares and (rest := 1 - sum(filter(None, shares))) > _NOTABLE:
+        yield f"The other {rest:.0%} comes from how the keys combine, or from noise."
+
+
+def _range(effect: Effect, comparison: Comparison) -> str:
+    (low, lowest), *_, (high, highest) = sorted(effect.means.items(), key=lambda pair: pair[1])
+    ends = f"from {figure(lowest, 4)} ({low}) to {figure(highest, 4)} ({high})"
+    return (
+        f"{'geometric ' * effect.is_geometric}mean {comparison.metric} {ends}" if lowest < highest else "no difference"
+    )
 
 
 def _how_to_add_seeds(comparison: Comparison) -> str:
@@ -50,6 +76,7 @@ def _how_to_add_seeds(comparison: Comparison) -> str:
     if not folder or sweeps != {folder.summary()["id"]}:
         return f"Train the leading rows again with -m and {_SEEDS}."
     if folder.summary()["search"]:
-        return f"Search again with search.seeds=3, or try a leading row with: exptrain rerun DIR -m {_SEEDS}"
+        rerun = shlex.join(["exptrain", "rerun", short_path(comparison.entries[0].folder.path), "-m", _SEEDS])
+        return f"Search again with search.seeds=3, or try a leading row, such as the best: {rerun}"
     words = [word for word in folder.command() if word.lstrip("+").partition("=")[0] not in _REPLACED]
     return f"To measure it: {shlex.join(['exptrain', *words, _SEEDS])}"

@@ -21,7 +21,7 @@ from exptrain.sweep.pictures import PICTURES
 from exptrain.sweep.pictures.results import Results
 from exptrain.sweep.plans import short_keys
 from exptrain.system.files import as_json, as_text, write_atomically
-from exptrain.system.wording import counted
+from exptrain.system.wording import counted, figure
 
 _MOST_ROWS, _WIDE = 40, 400
 _DIFFERENCE_TITLES = ("from best", "from best margin")
@@ -61,7 +61,7 @@ def _write_pictures(results: Results, folder: Path, screen: Screen) -> list[str]
     names = []
     for name, draw in PICTURES.items():
         try:
-            picture = (figure := draw(results)) and as_png(figure)
+            picture = (drawn := draw(results)) and as_png(drawn)
         except Exception as error:  # A sweep must still record its end.
             picture = None
             screen.row("note", f"{name} could not be drawn: {type(error).__name__}: {error}", "bold yellow")
@@ -104,8 +104,9 @@ def _ranked(comparison: Comparison) -> list[tuple[int, Group, Difference | None]
 def _from_best(difference: Difference) -> str:
     if not difference.value:
         return "tie"
-    margin = "" if difference.margin is None else f" ± {difference.margin:#.2g}"
-    return "~ " * difference.may_be_noise + f"{difference.value:+#.2g}{margin}"
+    margin = "" if difference.margin is None else f" ± {figure(difference.margin, 2)}"
+    mark = "? " if difference.is_erratic else "~ "
+    return mark * difference.may_be_noise + figure(difference.value, 2, "+") + margin
 
 
 def _cell(group: Group, column: str) -> str:
@@ -114,7 +115,7 @@ def _cell(group: Group, column: str) -> str:
         return ""
     if column in ("seconds", "samples_per_s"):
         return f"{mean:,.1f}" if column == "seconds" else f"{mean:,.0f}"
-    return f"{mean:#.4g}" + ("" if deviation is None else f" ± {deviation:#.2g}")
+    return figure(mean, 4) + ("" if deviation is None else f" ± {figure(deviation, 2)}")
 
 
 def _csv(comparison: Comparison) -> bytes:

@@ -61,7 +61,7 @@ def _links(server: str, uri: str, folder: Folder | None) -> str:
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         if server != uri:
             sync_dead_runs(client, uri, experiments)
-        view, comparison = find_pages(client, experiments, folder)
+        view, further = find_pages(client, experiments, folder)
     except ExptrainError:
         raise
     except Exception as error:  # Each database has errors of its own.
@@ -69,9 +69,7 @@ def _links(server: str, uri: str, folder: Folder | None) -> str:
             f"Cannot open {without_login(uri)}: {reason_of(error, uri)}. "
             "If the store needs a login, set MLFLOW_TRACKING_URI or give --uri."
         ) from None
-    return link_to(server, view) + (
-        f"\nThe sweep's table and pictures: {link_to(server, comparison)}" if comparison else ""
-    )
+    return link_to(server, view) + "".join(f"\n{title}: {link_to(server, page)}" for title, page in further.items())
 
 
 def _free_port(asked: int | None) -> int:

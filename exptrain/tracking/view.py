@@ -26,7 +26,6 @@ _NAME_COLUMN = "attributes.`Run Name`"
 # Newer versions fill these in. The page of MLflow 3.11 crashes on a view that lacks them.
 _DEFAULTS: dict[str, Any] = {
     "runsExpanded": {},
-    "runsPinned": [],
     "runsHidden": [],
     "runsVisibilityMap": {},
     "groupBy": None,
@@ -46,6 +45,8 @@ class View:
     monitored: str
     mode: str | None
     """Without one, the newest run comes first."""
+    pinned: tuple[str, ...] = ()
+    """The runs that stand above the order."""
 
     def share(self, client: "MlflowClient", experiment: str) -> str:
         """Stores the view and returns its page. The tag is no public interface, so the store may refuse it."""
@@ -72,11 +73,12 @@ class View:
         latest = f"val/{self.monitored}" if self.metrics else "train/loss"
         names = [*(f"best/val_{name}" for name in self._shown_metrics()), "best/epoch", latest]
         best, *others = (_column("metrics", name) for name in names)
-        params, tags = [_column("params", name) for name in self.params], ["tags.`pruned`", "tags.`error`"]
-        columns = [best, *params, *others, *tags]
+        columns = [best, *(_column("params", name) for name in self.params), *others]
         # Wide enough for each heading, which the UI would cut.
-        widths = {_NAME_COLUMN: 220} | {column: 35 + 8 * len(column.split("`")[1]) for column in (best, *others)}
-        return {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns], "columnWidths": widths}
+        widths = {_NAME_COLUMN: 220} | {column: 35 + 8 * len(column.split("`")[1]) for column in columns}
+        columns += ["tags.`pruned`", "tags.`error`"]
+        table = {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns], "columnWidths": widths}
+        return table | {"runsPinned": self.pinned}
 
     def _charts(self) -> dict[str, Any]:
         """The UI adds a chart for each other metric, in sections after this one."""
@@ -92,7 +94,8 @@ class View:
         }
 
     def _shown_metrics(self) -> list[str]:
-        return list(dict.fromkeys([self.monitored, *self.metrics]))[:_MOST_METRICS]
+        whole = (name for name in self.metrics if not re.search(r"/\d+$", name))  # Not one of a metric's many values.
+        return list(dict.fromkeys([self.monitored, *whole]))[:_MOST_METRICS]
 
 
 def sweep_view(folder: SweepFolder, parent_id: str) -> View:

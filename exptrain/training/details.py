@@ -24,9 +24,10 @@ class Details:
             self._sketch = state
 
     def after_validation(self) -> None:
-        self._save_many_values("val")
         if not self._progress.since_best:
+            self._save_many_values("val")
             self._sketch = json.dumps(self._worker.found.sketch)
+        self._worker.found.many_values = {}
 
     def after_test(self) -> None:
         worker = self._worker
@@ -42,4 +43,3 @@ class Details:
             worker.report(
                 File(f"artifacts/{part}_{stem}-{self._progress.step:09}.json", f"{as_json(values)}\n".encode())
             )
-        worker.found.many_values = {}

@@ -57,8 +57,10 @@ class Confusions:
         names = data.classes or []
         # A step or a collate function may make labels of its own.
         are_named = classes[0] >= 0 and classes[-1] < len(names) and self._outputs in (None, len(names))
+        named = {label: str(names[label] if are_named else label) for label in shown.tolist()}
+        is_legible = all(map(str.isascii, named.values()))  # Letters that the font lacks all look alike.
         return {
-            "names": [str(names[label] if are_named else label) for label in shown.tolist()],
+            "names": [name if is_legible else f"{label}: {name}" for label, name in named.items()],
             "counts": (matrix if len(shown) < len(classes) else matrix[:, :-1]).tolist(),
             "classes": len(classes),
         }

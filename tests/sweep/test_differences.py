@@ -1,7 +1,6 @@
 """What `compare` says of noise, and of each key."""
 
 import csv
-import functools
 import json
 from pathlib import Path
 
@@ -34,8 +33,7 @@ def test_two_rows_with_the_same_seeds_give_the_paired_t_interval():
 
 
 @pytest.mark.parametrize(("worse_by", "least", "most"), [(0, 0.02, 0.06), (3, 0.8, 1)])
-def test_how_often_a_loser_is_declared(worse_by, least, most, monkeypatch):
-    monkeypatch.setattr(stats.studentized_range, "ppf", functools.cache(stats.studentized_range.ppf))
+def test_how_often_a_loser_is_declared(worse_by, least, most):
     random, declared = np.random.default_rng(0), 0
     for _ in range(1000):
         results = random.normal(size=(6, 5))
@@ -48,6 +46,34 @@ def test_how_often_a_loser_is_declared(worse_by, least, most, monkeypatch):
         ]
         declared += 0 in losers if worse_by else bool(losers)
     assert least <= declared / 1000 <= most
+
+
+def test_rows_that_diverge_and_copies_leave_the_other_intervals_as_they_were():
+    steady = [np.random.default_rng(count).normal(count, 0.1, count) for count in (3, 4, 6)]
+    wild = [np.array([900, 7000, 300]), np.array([1e9, 4e9, 2e5])]
+    ours = differences_from_first(by_seed([*steady, *steady[1:], *wild]))
+    assert [one.is_erratic for one in ours] == [False] * 5 + [True] * 2
+    of_five_rows = stats.studentized_range.ppf(0.95, 5, 10) / stats.studentized_range.ppf(0.95, 3, 10)
+    theirs = stats.tukey_hsd(*steady).confidence_interval()
+    assert [one.margin for one in ours[1:3]] == pytest.approx((theirs.high - theirs.low)[1:, 0] / 2 * of_five_rows)
+    assert ours[5].margin == pytest.approx(stats.studentized_range.ppf(0.95, 5, 2) * stats.sem(wild[0]) / 2**0.5)
+
+
+def test_a_row_that_is_only_noisy_is_no_winner_and_no_loser():
+    random, declared = np.random.default_rng(0), 0
+    for _ in range(300):
+        results = random.normal(size=(9, 3)) * np.array([20] + [1] * 8)[:, None]
+        declared += not all(one.may_be_noise for one in differences_from_first(by_seed(sorted(results, key=sum))))
+    assert declared / 300 < 0.08
+
+
+def test_a_row_that_diverged_does_not_decide_the_other_keys():
+    results = [0.4, 0.5, 2.0, 2.5, 8000, 1600]
+    assert effect_of("ababab", results).means == pytest.approx(
+        {"a": stats.gmean(results[::2]), "b": stats.gmean(results[1::2])}
+    )
+    assert effect_of("ababab", results).share < 0.01 < 0.98 < effect_of("aabbcc", results).share
+    assert effect_of("abcdef", results).share is None
 
 
 def test_equal_steps_are_no_certainty_and_rounding_spoils_no_tie():
@@ -72,6 +98,7 @@ def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
     run = train(*own(), "trainer.epochs=1")
     config, summary = (run.dir / "config.yaml").read_text(), run.summary
     losses = {1: [1.0, 1.2, 1.1], 2: [1.2, 1.1, 1.0], 3: [1.1, 1.3, 1.15], 4: [3.0, 3.1, 3.2], 5: [4.0, None, 1e200]}
+    losses[6] = [20, 900, 4000]
     for epochs, of_seeds in losses.items():
         for seed, loss in enumerate(of_seeds):
             (folder := Path("runs", f"{epochs}-{seed}")).mkdir(parents=True)
@@ -85,9 +112,11 @@ def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
         "~ +0.083 ±",
         "0.10 +2.0 ±",
         "may look too good: 5.",
-        "2 rows (~, tie) cannot be told",
-        "epochs: mean val/loss from 1.100",
+        "2 rows (tie, ~) cannot be told",
+        "? +1.6e+03 ±",
+        "their own interval: 6.",
+        "epochs: geometric mean val/loss from 1.100",
     ):
         assert said in shown
     with Path("outputs/comparison.csv").open() as file:
-        assert [row["rank"] for row in csv.DictReader(file)] == ["1", "1", "3", "4", "5"]
+        assert [row["rank"] for row in csv.DictReader(file)] == ["1", "1", "3", "4", "5", "6"]

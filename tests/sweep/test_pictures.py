@@ -62,6 +62,25 @@ def test_a_row_is_its_mean_in_a_band_against_steps_and_time():
     assert [30, 1] in steps.lines[1].get_xydata().tolist()
 
 
+def test_a_mean_counts_the_runs_that_are_off_the_scale_and_a_long_curve_keeps_its_end():
+    add_run(np.linspace(2, 1, 1000).tolist(), lr=1, seed=0)
+    add_run([1], lr=2, seed=0)
+    add_run([1000], lr=3, seed=0)
+    add_run([11000], lr=3, seed=1)
+    curves = lines_of(figure_of("comparison.png").axes[0])
+    assert (curves[" lr=1"][-1], curves[" lr=3"]) == ([10000, 1], [[10, 6000]])
+
+
+def test_a_key_gets_a_line_where_it_failed_or_is_a_text_of_many_values(capsys):
+    for number in range(10):
+        add_run([1 + number], name="abcdef"[number % 6], lr=number % 2)
+    add_run([], "failed", name="a", lr=99)
+    assert cli.main(["compare", "runs"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "mean val/loss from 4.000 (a) to 7.000 (d)" in shown
+    assert "from 5.000 (0) to 6.000 (1); failed at 99" in shown
+
+
 def test_a_grid_shows_each_keys_means_and_the_two_keys_that_matter_most():
     add_grid()
     size, lr, flag = figure_of("comparison_keys.png").axes

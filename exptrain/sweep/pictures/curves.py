@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from exptrain.run.drawing import literal, new_figure
-from exptrain.sweep.comparison import Group
+from exptrain.sweep.comparison import DIVERGED, Group
 from exptrain.sweep.pictures.results import Results
 from exptrain.sweep.pictures.scales import scale_metric
 from exptrain.sweep.plans import name_of
@@ -28,22 +28,23 @@ def draw_curves(results: Results) -> Any:
             shared, rests = _cut(runs)
             mean, style = shared.mean(0), {"color": colour, "zorder": 4 - place / len(_COLOURS)}
             marker = "." if len(mean) < 50 else ""
-            axes.plot(mean[:, column], mean[:, 2], marker=marker, label=_name(group), **style)
+            axes.plot(mean[:, column], results.on_scale(mean[:, 2]), marker=marker, label=_name(group), **style)
             if len(runs) > 1:
-                ends = shared[..., 2].min(0), shared[..., 2].max(0)
-                axes.fill_between(mean[:, column], *ends, alpha=0.2, linewidth=0, **style)
-                axes.plot(rests[:, column], rests[:, 2], ":", linewidth=1, **style)
+                ends = results.on_scale([shared[..., 2].min(0), shared[..., 2].max(0)])
+                axes.fill_between(mean[:, column], *ends, alpha=0.2, linewidth=0 if len(mean) > 1 else 6, **style)
+                axes.plot(rests[:, column], results.on_scale(rests[:, 2]), ":", linewidth=1, **style)
         if others := [_cut(runs)[0].mean(0) for _, runs in rows[len(_COLOURS) :]]:
             joined = _joined(others)  # One line with breaks is far quicker to draw than many.
-            axes.plot(joined[:, column], joined[:, 2], ".-", color="0.85", linewidth=1, markersize=2)
+            axes.plot(joined[:, column], results.on_scale(joined[:, 2]), ".-", color="0.85", linewidth=1, markersize=2)
         axes.set_xlabel(("step", "seconds since the run's start")[column])
         axes.grid(alpha=0.3)
     panels[0].set_ylabel(results.label)
+    panels[0].locator_params(axis="x", integer=True, min_n_ticks=1)
     has_bands = any(len(runs) > 1 for _, runs in rows)
     title = "Validation" + ": the mean over seeds and folds, and a band from the lowest to the highest" * has_bands
     figure.suptitle(title if rows else "No run was validated")
     if rows:
-        scale_metric(panels[0].yaxis, np.concatenate([run[:, 2] for _, runs in rows for run in runs]))
+        scale_metric(panels[0].yaxis, results.on_scale(np.concatenate([run[:, 2] for _, runs in rows for run in runs])))
         lines = panels[0].get_legend_handles_labels()
         figure.legend(*lines, loc="upper center", bbox_to_anchor=(0.5, 0.2), ncols=2, fontsize="small", frameon=False)
     return figure
@@ -62,9 +63,10 @@ def _runs(group: Group, results: Results) -> list[np.ndarray]:
         rows = (row for row, _ in entry.folder.metrics(having=metric) if metric in row)
         if points := [(row["step"], row["time"], row[metric]) for row in rows]:
             runs.append(run := np.array(points, float))
-            run[:, 2] = results.on_scale(run[:, 2])
-    every = max(map(len, runs), default=0) // _MOST_POINTS + 1
-    return [run[::every] for run in runs if not np.isnan(run[:, 2]).all()]
+            run[np.abs(run[:, 2]) >= DIVERGED, 2] = np.nan
+    longest, shortest = max(map(len, runs), default=0), min(map(len, runs), default=0)
+    kept = np.union1d(np.arange(0, longest, longest // _MOST_POINTS + 1), [shortest - 1, longest - 1])
+    return [run[kept[kept < len(run)]] for run in runs if not np.isnan(run[:, 2]).all()]
 
 
 def _cut(runs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 from exptrain.run.drawing import new_figure
 from exptrain.sweep.pictures.results import Results
 from exptrain.sweep.pictures.scales import KeyAxis, is_wide, label_plainly
+from exptrain.system import wording
 
 _MOST_WITH_NUMBERS, _MOST_LEVELS, _FINE = 12, 100, 60
 
@@ -42,7 +43,7 @@ def _cells(axes: Any, results: Results, x: KeyAxis, y: KeyAxis, is_scored: np.nd
     if (longest := max(means.shape)) <= _MOST_WITH_NUMBERS:
         for row, column in np.argwhere(rows + lost):
             mean, count = means[row, column], int(lost[row, column])
-            lines = [f"{mean:#.4g}"] * bool(rows[row, column]) + [f"{count} left out"] * bool(count)
+            lines = [wording.figure(mean, 4)] * bool(rows[row, column]) + [f"{count} left out"] * bool(count)
             is_dark = rows[row, column] and np.dot(mesh.to_rgba(mean)[:3], (0.3, 0.6, 0.1)) < 0.5
             style = {"color": "white" if is_dark else "black", "size": min(11, 80 / longest), "in_layout": False}
             axes.text(column + 0.5, row + 0.5, "\n".join(lines), ha="center", va="center", **style)

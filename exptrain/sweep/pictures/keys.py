@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from exptrain.run.drawing import new_figure
+from exptrain.sweep.effects import are_far_apart
 from exptrain.sweep.pictures.results import Results
 from exptrain.sweep.pictures.scales import scale_metric
 
@@ -17,8 +18,9 @@ def draw_keys(results: Results) -> Any:
     of_rows = [results.of_runs(group) for group in results.groups]
     values, row_of_run = np.concatenate(of_rows), np.repeat(np.arange(len(of_rows)), list(map(len, of_rows)))
     is_lost, is_finished = np.isnan(values), results.is_finished[row_of_run]
-    means = results.on_scale(results.means)
-    is_scored = results.is_finished & ~np.isnan(means)
+    is_scored = results.is_finished & ~np.isnan(results.means)
+    means = results.means[is_scored]
+    is_geometric = are_far_apart(means.tolist())
 
     columns = 2 if len(keys) == 4 else min(len(keys), _COLUMNS)
     rows = -(-len(keys) // columns)
@@ -39,11 +41,13 @@ def draw_keys(results: Results) -> Any:
         if is_scored.any() and not key.is_drawn:
             levels = key.level_of_row[is_scored]
             seen = np.unique(levels)
-            mean = np.bincount(levels, means[is_scored])[seen] / np.bincount(levels)[seen]
+            mean = np.bincount(levels, np.log(means) if is_geometric else means)[seen] / np.bincount(levels)[seen]
+            mean = results.on_scale(np.exp(mean) if is_geometric else mean)
             line = {"linestyle": "-" if key.is_numeric else "", "marker": "_", "markersize": 16}
-            axes.plot(key.places[seen], mean, color="black", label="mean", **line)
+            axes.plot(key.places[seen], mean, color="black", label="geometric " * is_geometric + "mean", **line)
         if is_scored[0]:
-            axes.plot(key.places[key.level_of_row[0]], means[0], "*", color="C1", markersize=13, label="best row")
+            best = key.places[key.level_of_row[0]], results.on_scale(means[0])
+            axes.plot(*best, "*", color="C1", markersize=13, label="best row")
         key.mark(axes.xaxis)
         scale_metric(axes.yaxis, values)
         axes.margins(x=0.05 if key.is_numeric else 0.5 / len(key.levels))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from exptrain.run.drawing import literal
-from exptrain.sweep.comparison import Comparison, Group
+from exptrain.sweep.comparison import DIVERGED, Comparison, Group
 from exptrain.sweep.pictures.scales import KeyAxis
 
 _OFF_THE_SCALE = 1e4
@@ -25,7 +25,7 @@ class Results:
         known = np.sort(np.abs(self.means[~np.isnan(self.means)]))
         self.limit = (_OFF_THE_SCALE * known[(len(known) - 1) // 2] if len(known) else 0) or math.inf
         keys = dict.fromkeys([*comparison.effects(), *comparison.keys]) if len(known) else {}
-        axes = (KeyAxis(key, [group.settings[key] for group in self.groups]) for key in keys)
+        axes = (KeyAxis(key, [group.value_of(key) for group in self.groups]) for key in keys)
         self.keys = [axis for axis in axes if len(axis.levels) > 1]
         """Those that mattered most come first."""
 
@@ -35,4 +35,4 @@ class Results:
     def on_scale(self, values: Any) -> np.ndarray:
         """With NaN for what is missing or off the scale."""
         values = np.array(values, float)
-        return np.where(np.abs(values) < min(self.limit, 1e150), values, np.nan)
+        return np.where(np.abs(values) < min(self.limit, DIVERGED), values, np.nan)

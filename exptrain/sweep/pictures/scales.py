@@ -16,7 +16,7 @@ class KeyAxis:
     """Where each row's value of one key lies."""
 
     def __init__(self, key: str, values: list[Any]) -> None:
-        self.key, texts = key, ["not set" if value is None else str(value) for value in values]
+        self.key, texts = key, list(map(str, values))
         numbers = {text: _number(text) for text in texts}
         self.is_numeric = len(set(numbers.values())) > 1 and not any(map(math.isnan, numbers.values()))
         self.levels = sorted(numbers, key=lambda text: (math.isnan(numbers[text]), np.nan_to_num(numbers[text])))
