@@ -129,9 +129,11 @@ def test_the_commands_of_a_page_run(page, files, monkeypatch):
 
 
 def test_every_general_key_is_in_the_reference():
-    reference = (ROOT / "docs/configuration.md").read_text()
+    reference, of_hydra = ((ROOT / f"docs/{page}.md").read_text() for page in ("configuration", "hydra"))
     keys = [key for key in known_keys() if "." in key and not key.endswith(".kind")]
-    assert [key for key in keys if f"`{key}`" not in reference] == []
+    assert [
+        key for key in keys if f"`{key}`" not in reference and not (key.startswith("hydra.") and key in of_hydra)
+    ] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
