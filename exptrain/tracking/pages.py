@@ -1,6 +1,5 @@
 """Finds the pages of MLflow's UI that show a run or a sweep."""
 
-import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
@@ -32,8 +31,7 @@ def find_pages(client: "MlflowClient", experiments: list[str], folder: Folder | 
     elif parent_id and VIEW_TAG + view_key(parent_id) in client.get_experiment(experiment).tags:
         page = runs_page(experiment, viewStateShareKey=view_key(parent_id))
     else:
-        view = store_view(client, experiment, parent_id, folder.summary() if folder else None)
-        page = dataclasses.replace(view, pinned=() if parent_id else (run.info.run_id,)).share(client, experiment)
+        page = store_view(client, experiment, parent_id, folder.summary() if folder else None).share(client, experiment)
     if parent_id:
         return page, {"The sweep's table and pictures": run_page(experiment, parent_id, "artifacts")}
     return page, {"The run's own page": run_page(experiment, run.info.run_id)}

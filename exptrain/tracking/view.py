@@ -26,6 +26,7 @@ _NAME_COLUMN = "attributes.`Run Name`"
 # Newer versions fill these in. The page of MLflow 3.11 crashes on a view that lacks them.
 _DEFAULTS: dict[str, Any] = {
     "runsExpanded": {},
+    "runsPinned": [],
     "runsHidden": [],
     "runsVisibilityMap": {},
     "groupBy": None,
@@ -45,8 +46,6 @@ class View:
     monitored: str
     mode: str | None
     """Without one, the newest run comes first."""
-    pinned: tuple[str, ...] = ()
-    """The runs that stand above the order."""
 
     def share(self, client: "MlflowClient", experiment: str) -> str:
         """Stores the view and returns its page. The tag is no public interface, so the store may refuse it."""
@@ -77,8 +76,7 @@ class View:
         # Wide enough for each heading, which the UI would cut.
         widths = {_NAME_COLUMN: 220} | {column: 35 + 8 * len(column.split("`")[1]) for column in columns}
         columns += ["tags.`pruned`", "tags.`error`"]
-        table = {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns], "columnWidths": widths}
-        return table | {"runsPinned": self.pinned}
+        return {"selectedColumns": columns, "columnOrder": [_NAME_COLUMN, *columns], "columnWidths": widths}
 
     def _charts(self) -> dict[str, Any]:
         """The UI adds a chart for each other metric, in sections after this one."""

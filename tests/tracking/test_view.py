@@ -52,8 +52,8 @@ def test_a_sweep_is_shown_apart_from_other_runs_and_failures_come_last():
         assert numbers(runs) == ["2", "1", "0"]
         assert columns[:3] == ["metrics.`best/val_accuracy`", "params.`optimizer.lr`", "metrics.`best/val_loss`"]
     assert len(opened("alone")[0]) == 5
-    alone = json.loads(client().get_experiment("1").tags["mlflow.sharedViewState.exptrain"])["runsPinned"]
-    assert alone == [open_any("alone").summary()["mlflow"]["run_id"]]
+    (own_page,) = find_pages(client(), ["1"], open_any("alone"))[1].values()
+    assert f"/runs/{open_any('alone').summary()['mlflow']['run_id']}?" in own_page
 
     shutil.rmtree("my sweep")
     assert opened()[1] == columns
