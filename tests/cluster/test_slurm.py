@@ -178,3 +178,16 @@ def test_a_preempted_run_requeues_itself_and_ends_with_the_unbroken_weights(slur
     assert command.wait(200) == 0, command.output
     assert any("Requeueing job" in log.read_text() for log in Path("sweep/slurm").rglob("*log*"))
     assert_close(Run("sweep/0").weights(), train(*words).weights(), 0)
+
+
+def test_hydras_job_keys_apply_in_a_job(slurm):
+    notes = Path("probe.jsonl").absolute()
+    model = ["model=custom", "model._target_=tests.config.probes.Net", "model.look_at=surroundings"]
+    job = ["hydra.job.chdir=true", "hydra.job.env_set.SEEN_A=a", f"hydra.job.env_set.PROBE_FILE='{notes}'"]
+    job += ["hydra.callbacks.mine={_target_:tests.config.probes.Listener,name:mine}"]
+    command = slurm.exptrain(*SUBMIT, *model, *job, "trainer.epochs=1", "tracking.enabled=false")
+    assert command.wait(120) == 0, command.output
+    first, started, seen, ended, last = map(json.loads, notes.read_text().splitlines())
+    events = [event[1] for event in (first, started, ended, last)]
+    assert events == ["multirun starts", "job starts", "job ends", "multirun ends"]
+    assert (seen["environment"], seen["cwd"]) == ({"SEEN_A": "a"}, str(Path("sweep/0").absolute()))
