@@ -30,12 +30,13 @@ from exptrain.config.packaged import (
     is_set_by_options,
     option_defaults,
 )
-from exptrain.config.resolved import Config, resolve
+from exptrain.config.resolved import Config, flatten, resolve
 from exptrain.config.secrets import Redactor
 from exptrain.config.slurm import SLURM_LAUNCHER
 from exptrain.config.texts import escaped
 from exptrain.config.variables import own_keys, refuse_unused, variables_of, without
 from exptrain.errors import ConfigError
+from exptrain.system.wording import listed
 
 _ALSO_FOR_GIVEN_DATA = {"data.classes", "data.cache", "data.max_samples", "data.prepare"}
 _WITH_TARGET = ("optimizer", "scheduler", "model", "strategy")
@@ -76,13 +77,13 @@ class Composer:
             dirname = node["job"]["override_dirname"].replace("++", "")
             whole.hydra.job.override_dirname = node["job"]["override_dirname"] = Redactor({}, texts=words)(dirname)
             raw = self._job_config(whole, node, overrides)
-            notes = self._notes(raw, overrides)
+            notes = self._notes(raw, overrides) + self._replacements(whole, raw, overrides)
             raw = self._without_idle_variables(_with_given(raw, overrides, given), node, overrides)
             if not self._as_before:
                 hydra_keys.refuse_without_effect(node)
                 raw = conversion.marked(hydra_keys.with_variables_from_environment(raw))
             with self.resolvers(whole):
-                config = resolve(raw)
+                config = resolve(raw, defers_folders=not self._as_before)
                 run_dir = Path(str(whole.hydra.run.dir if number is None else whole.hydra.sweep.subdir)).expanduser()
                 node["job"]["name"] = whole.hydra.job.name
         check_arguments(config.settings)
@@ -169,10 +170,25 @@ class Composer:
         def is_set(key: str) -> bool:
             return key in typed or is_set_by_options(key, choices, self.config_dir)
 
-        groups = (group for group in _WITH_TARGET if f"{group}._target_" not in typed)
+        groups = (group for group in self._groups_from_files(typed) if f"{group}._target_" not in typed)
         inherited = (inherited_arguments(raw, group, is_set) for group in groups)
         shadows = [f"{file} takes the place of exptrain's own file." for file in shadowing(choices)]
         return [*shadows, *filter(None, inherited)]
+
+    def _groups_from_files(self, typed: set[str]) -> list[str]:
+        return list(_WITH_TARGET)
+
+    def _replacements(self, whole: DictConfig, raw: dict[str, Any], overrides: list[Override]) -> list[str]:
+        """Names the values that Hydra would have taken from the recipe."""
+        picks = [o for o in overrides if o.picks_option and o.key != "experiment" and not o.is_hydras]
+        if not picks or not recipes_in(overrides):
+            return []
+        ours, notes = dict(flatten(raw)), []
+        lost = [key for key, value in flatten(without_hydra(whole)) if ours.get(key) != value]
+        for pick in picks:
+            if keys := [key for key in lost if key.startswith(f"{pick.key.replace('/', '.')}.")]:
+                notes.append(f"{pick.key}={pick.value} replaces the recipe's {listed(keys)}.")
+        return notes
 
     def _sets_model(self, overrides: list[Override], choices: dict[str, Any], raw: dict[str, Any]) -> bool:
         """Whether the command or a file gives a model, its weights or one of its keys, if only as the default."""

@@ -1,9 +1,10 @@
-"""`_convert_: none` gives a class Hydra's own containers. In a config that lacks the mark below, it gave plain ones."""
+"""`_convert_: none` and `_recursive_: false` change what a class gets only in a config that has the mark below."""
 
 from typing import Any
 
 _MARK = {"runtime": {"version_base": "1.3"}}
 """In the config's `hydra` section."""
+_KEYS = (("_convert_", "none"), ("_recursive_", False))
 
 
 def marked(raw: dict[str, Any]) -> dict[str, Any]:
@@ -11,7 +12,7 @@ def marked(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_it_applies(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the mark, and without the key where that did nothing."""
+    """Without the mark, and without the keys where they did nothing."""
     if "runtime" not in (section := config.get("hydra") or {}):
         return _without_key(config)  # type: ignore[no-any-return]
     return config | {"hydra": {name: value for name, value in section.items() if name not in _MARK}}
@@ -19,5 +20,5 @@ def as_it_applies(config: dict[str, Any]) -> dict[str, Any]:
 
 def _without_key(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _without_key(item) for name, item in value.items() if (name, item) != ("_convert_", "none")}
+        return {name: _without_key(item) for name, item in value.items() if (name, item) not in _KEYS}
     return [_without_key(item) for item in value] if isinstance(value, list) else value

@@ -60,7 +60,8 @@ class ConfigFiles:
         package = pick.key if pick.key in GROUPS else str(files[0].package) if files else ""
         for file in files:  # It grows by what each includes.
             files += [other for other in defaults if other.parent == file.config_path != other.config_path]
-        contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in files)
+        in_order = (file for file in defaults if file in files)
+        contents = ((file.package, content_of(self.loader, str(file.config_path)) or {}) for file in in_order)
         return package, dict(pair for at, values in contents for pair in flatten(values, f"{at}." if at else ""))
 
     def contents(self, picks: Sequence[Override]) -> list[dict[str, Any]]:

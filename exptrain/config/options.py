@@ -31,6 +31,9 @@ def let_options_win(
     for pick in sorted((pick for pick in picks if pick.key in earlier), key=lambda pick: pick.key.count("/")):
         package, values = files.values_set_by(pick, chosen)
         keys = [key for key in values if not key.startswith(("hydra.", "search."))]
+        keys = [
+            key for key in keys if _is_under(key, package) or _at(plain, key) == values[key]
+        ]  # Or a later file won.
         kind = f"{package}.{'kind' if pick.key in ('split', 'task') else '_target_'}"
         is_other_class = kind not in typed and _at(plain, kind) not in (_at(raw, kind), "???", _ABSENT)
         if not is_other_class and earlier[pick.key] == choices.get(pick.key):

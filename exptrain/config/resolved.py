@@ -68,7 +68,7 @@ def is_path(key: str) -> bool:
     return key == "trainer.weights" or (key.startswith("data.") and key.endswith(("path", ".list")))
 
 
-def resolve(raw: dict[str, Any]) -> Config:
+def resolve(raw: dict[str, Any], *, defers_folders: bool = True) -> Config:
     check_composed(raw)
     root = OmegaConf.create(raw)
     read: list[tuple[str, str]] = []
@@ -105,7 +105,8 @@ def resolve(raw: dict[str, Any]) -> Config:
             return value, without_login(written)
         return value, map_texts(without_logins(value), _literal)
 
-    with resolver("oc.env", noting_env, oc.env), resolver("hydra", _folder_or_hydras, _hydras), few_interpolations():
+    of_hydra = _folder_or_hydras if defers_folders else _hydras
+    with resolver("oc.env", noting_env, oc.env), resolver("hydra", of_hydra, _hydras), few_interpolations():
         to_set = raw.get("hydra", {}).get("job", {}).get("env_set")
         environment = child(root.hydra.job, "env_set", to_set, "hydra.job.env_set")[0] if to_set else {}
         with env_override({str(name): str(value) for name, value in environment.items()}):

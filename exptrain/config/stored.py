@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from exptrain.config import conversion, hydra_keys
 from exptrain.config.amend import from_directory, typed_value
 from exptrain.config.compose import Composer
-from exptrain.config.groups import GROUPS, PRIMARY
+from exptrain.config.groups import GROUPS, PRIMARY, packaged_options
 from exptrain.config.links import revive
 from exptrain.config.options import BUILT_FROM_TARGET, let_options_win, put, recipes_in, remove
 from exptrain.config.overrides import Override
@@ -66,6 +66,12 @@ class StoredComposer(Composer):
     def _earlier_variables(self, raw: dict[str, Any], overrides: list[Override]) -> set[str]:
         return own_keys(raw) & own_keys(self.original["config"]) | super()._earlier_variables(raw, overrides)
 
+    def _groups_from_files(self, typed: set[str]) -> list[str]:
+        return [group for group in super()._groups_from_files(typed) if group in typed]
+
+    def _replacements(self, whole: DictConfig, raw: dict[str, Any], overrides: list[Override]) -> list[str]:
+        return []
+
     def _changed(self, overrides: Sequence[Override]) -> dict[str, Any]:
         raw = copy.deepcopy(conversion.as_it_applies(with_later_keys(self.original["config"])))
         launch = [override for override in overrides if not _is_value(override)]
@@ -76,7 +82,7 @@ class StoredComposer(Composer):
         revive(raw, self.original.get("stale_links", {}), [override.key for override in (*overrides, *picks)])
         chosen = raw["choices"] | {pick.key: str(pick.value) for pick in picks}
         _undo_earlier_options(raw, chosen)
-        for pick in recipes_in(picks):
+        for pick in (pick for pick in picks if pick.is_own_group or self._is_own_file(pick.key, raw["choices"])):
             self._undo_own_option(raw, pick, launch)
         earlier = {pick.key: raw["choices"].get(pick.key) for pick in picks}
         let_options_win(self.files, raw, launch, earlier, in_other_sections=True)
@@ -89,6 +95,10 @@ class StoredComposer(Composer):
         listed = self.files.loader.compute_defaults_list(PRIMARY, self.files.words_for_hydra(launch), RunMode.RUN)
         named, typed = listed.overrides.override_choices, {override.key for override in launch}
         return [Override(group, named[group]) for group in GROUPS if group in named and group not in typed]
+
+    def _is_own_file(self, group: str, choices: dict[str, str]) -> bool:
+        is_own = group in GROUPS and choices.get(group) not in packaged_options(group)
+        return is_own and choices.get(group) in self.loader.get_group_options(group, config_name=PRIMARY)
 
     def _undo_own_option(self, raw: dict[str, Any], pick: Override, launch: list[Override]) -> None:
         earlier = dataclasses.replace(pick, value=raw["choices"].get(pick.key))
@@ -103,6 +113,8 @@ class StoredComposer(Composer):
         values, defaults = dict(flatten(raw)), implied_by(raw["choices"])
         for key in (key for key, value in was_set.items() if values.get(key) == value):
             put(raw, key, defaults[key]) if key in defaults else remove(raw, key)
+        for key in [key for key, value in flatten(raw) if value == {} != values.get(key) and key in defaults]:
+            put(raw, key, defaults[key])  # Emptied, as `task.loss` is when its `_target_` goes.
 
     def _with_values(self, raw: dict[str, Any], overrides: list[Override]) -> dict[str, Any]:
         config, typed_in = OmegaConf.create(raw), Path(self.original["typed_in"])

@@ -130,10 +130,8 @@ class Comparison:
         groups = self._scored()
         means = [mean_of(group.repeats(self.metric)) for group in groups]
         is_short_list = len(self.keys) == 1 and len(groups) <= _SHORT_LIST
-        found = (
-            (key, effect_of([group.value_of(key) for group in groups], means, may_be_drawn=not is_short_list))
-            for key in self.keys
-        )
+        how = {"may_be_drawn": not is_short_list, "is_loss": self._sign > 0}
+        found = ((key, effect_of([group.value_of(key) for group in groups], means, **how)) for key in self.keys)
         told = ((key, effect) for key, effect in found if effect)
         return dict(sorted(told, key=lambda pair: -(pair[1].share or 0)))
 

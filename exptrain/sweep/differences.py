@@ -27,10 +27,19 @@ class Difference:
     """Half the confidence interval. None if no row has results that differ."""
     is_erratic: bool = False
     """Whether the row's results differ far more than those of the others."""
+    is_pooled: bool = True
+    """Whether neither this row nor the best is erratic."""
 
     @property
     def may_be_noise(self) -> bool:
         return not self.value or (self.margin is not None and abs(self.value) <= self.margin)
+
+    @property
+    def mark(self) -> str:
+        """Empty for a row that is clearly worse."""
+        if not self.value:
+            return "tie"
+        return ("~" if self.is_pooled else "?") * self.may_be_noise
 
 
 class _Noise(NamedTuple):
@@ -62,7 +71,9 @@ def differences_from_first(rows: Sequence[Repeats]) -> list[Difference]:
         noises = [own[results] if results in erratic else pooled for results in pair]
         error = math.sqrt((noises[0].variance / len(row) + noises[1].variance / len(best)) / 2)
         margin = error * _reach(max(len(distinct), 2), min(noise.freedom for noise in noises)) if error else None
-        differences.append(Difference(mean_of(row) - mean_of(best), margin, pair[0] in erratic))
+        differences.append(
+            Difference(mean_of(row) - mean_of(best), margin, pair[0] in erratic, erratic.isdisjoint(pair))
+        )
     return differences
 
 
@@ -79,7 +90,7 @@ def _erratic(noises: Mapping[Hashable, _Noise]) -> set[Hashable]:
     Rows that diverge come last, so the first pass keeps them from hiding each other.
     """
     erratic, above = set[Hashable](), _Noise(0.0, 0)
-    if len(noises) < 3 or not any(noise.squares for noise in noises.values()):  # Two rows spoil no third's interval.
+    if not any(noise.squares for noise in noises.values()):
         return erratic
     from scipy.special import fdtrc
 

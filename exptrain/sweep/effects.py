@@ -20,14 +20,16 @@ class Effect:
     is_geometric: bool = False
 
 
-def effect_of(values: Sequence[Any], results: Sequence[float], *, may_be_drawn: bool = True) -> Effect | None:
+def effect_of(
+    values: Sequence[Any], results: Sequence[float], *, may_be_drawn: bool = True, is_loss: bool = True
+) -> Effect | None:
     """None if the rows do not tell. A search draws a number for each trial, so those are taken in ranges."""
     levels = list(map(str, values))
     if may_be_drawn and len(set(levels)) > max(len(levels) / 2, 2 * _RANGES - 1):
         levels = _ranges(levels)
     if len(set(levels)) < 2 or len(set(results)) < 2:
         return None
-    if is_geometric := are_far_apart(results):
+    if is_geometric := is_loss and are_far_apart(results):
         results = list(map(math.log, results))
     by_level: dict[str, list[float]] = {}
     for level, result in zip(levels, results, strict=True):

@@ -27,26 +27,30 @@ def what_is_known(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 def _noise(comparison: Comparison, lost: list[int]) -> Iterator[str]:
     others = comparison.differences[1:]
-    close = [difference for difference in others if difference.may_be_noise]
+    marks = [difference.mark for difference in others]
     if others[0].margin is None:
         if lost or any(len(group.repeats(comparison.metric)) > 1 for group in comparison.groups):
             yield "Unknown, since no row has two results that differ."
         else:
             yield f"Unknown, since each row has one seed. {_how_to_add_seeds(comparison)}"
-    elif marks := ["~" if one.value else "tie" for one in close if not (one.is_erratic and one.value)]:
-        rows = f"{counted(len(marks), 'row')} ({listed(sorted(set(marks)))})"
+    elif close := [mark for mark in marks if mark in ("tie", "~")]:
+        rows = f"{counted(len(close), 'row')} ({listed(sorted(set(close)))})"
         yield f"{rows} cannot be told from the best: the {CONFIDENCE:.0%} interval of the difference includes 0."
-    elif 1 not in lost and len(close) < len(others):
-        yield f"The best row beats every other{' without a mark' * bool(close)}, with {CONFIDENCE:.0%} confidence."
+    elif 1 in lost:
+        yield "The best row lost runs, so it is no sure winner."
+    elif "" in marks:
+        beaten = "the rows that have no ?" if "?" in marks else "every other"
+        yield f"The best row beats {beaten}, with {CONFIDENCE:.0%} confidence."
     ranked = zip(comparison.ranks(), comparison.differences, strict=False)
     if erratic := [rank for rank, difference in ranked if difference.is_erratic]:
-        hint = " A ? means too few runs to tell." * any(one.is_erratic and one.value for one in close)
-        yield f"Rows whose runs differ far more than the others' get their own interval: {listed(erratic)}.{hint}"
+        rows = f"row{'s' * (len(erratic) > 1)} {listed(erratic)}"
+        hint = " A ? means too few runs to tell." * ("?" in marks)
+        yield f"The runs of {rows} differ far more than the others' and are not pooled with them.{hint}"
 
 
 def _effects(comparison: Comparison) -> Iterator[str]:
     effects = comparison.effects()
-    is_noise = all(one.may_be_noise and one.margin is not None for one in comparison.differences)
+    is_noise = all(one.mark in ("tie", "~") and one.margin is not None for one in comparison.differences)
     for key in list(dict.fromkeys([*effects, *comparison.keys]))[:_MOST_KEYS]:
         parts = ["the finished rows show no difference" if key not in effects else _range(effects[key], comparison)]
         if key in effects and len(effects) > 1 and (share := effects[key].share) is not None:

@@ -103,10 +103,9 @@ def _ranked(comparison: Comparison) -> list[tuple[int, Group, Difference | None]
 
 def _from_best(difference: Difference) -> str:
     if not difference.value:
-        return "tie"
+        return difference.mark
     margin = "" if difference.margin is None else f" ± {figure(difference.margin, 2)}"
-    mark = "? " if difference.is_erratic else "~ "
-    return mark * difference.may_be_noise + figure(difference.value, 2, "+") + margin
+    return f"{difference.mark} {figure(difference.value, 2, '+')}{margin}".lstrip()
 
 
 def _cell(group: Group, column: str) -> str:

@@ -109,11 +109,23 @@ def test_neither_a_copied_variable_nor_an_unused_key_is_stored(monkeypatch):
     assert "qxzjkvw" not in str([config.stored, config.origin])
 
 
-def test_convert_none_applies_only_to_a_run_that_was_trained_with_it():
-    stored = Composer().compose(["model._convert_=none"]).config.stored
-    assert amend(stored, []).settings.model["_convert_"] == "none"
-    del stored["hydra"]  # As in a run of format 1, whose class got plain containers.
-    assert "_convert_" not in amend(stored, []).settings.model
+@pytest.mark.parametrize(("key", "value"), [("_convert_", "none"), ("_recursive_", False)])
+def test_a_way_of_building_applies_only_to_a_run_that_was_trained_with_it(key, value):
+    stored = Composer().compose([f"model.{key}={value}"]).config.stored
+    assert amend(stored, []).settings.model[key] == value
+    del stored["hydra"]  # As in a run of format 1, whose class got plain containers and built parts.
+    assert key not in amend(stored, []).settings.model
+
+
+def test_an_older_search_composes_its_trials_as_it_began():
+    words = ["tracking.run_name=${hydra:sweep.dir}", "hydra.sweep.dir=there"]
+    assert Composer(as_before=True).compose(words, number=0).config.stored["tracking"]["run_name"] == "there"
+
+
+def test_a_note_names_the_values_that_an_option_replaces():
+    write({"experiment/mine": "optimizer: {_target_: torch.optim.RMSprop, alpha: 0.5}"})
+    notes = Composer().compose(["+experiment=mine", "optimizer=sgd", "model=cnn"]).notes
+    assert notes == ["optimizer=sgd replaces the recipe's optimizer._target_, optimizer.alpha."]
 
 
 def test_resuming_takes_the_path_of_the_weights_as_it_was_typed():

@@ -87,6 +87,16 @@ def test_other_data_is_refused_unless_that_is_meant():
     assert sum(Run("again").summary["samples"].values()) == 61
 
 
+OWN_OPTIONS = {
+    "trainer/quick": "epochs: 1",
+    "trainer/patient": "patience: 9",
+    "debug/adam": "# @package _global_\ndefaults: [override /optimizer: adam]\nhydra: {job: {env_set: {A: b}}}",
+    "task/smooth": "kind: classification\nloss: {_target_: torch.nn.CrossEntropyLoss, label_smoothing: 0.1}",
+    "split/tiny": "kind: random\nval: 0.05",
+    "model/big": "# @package _global_\nmodel: {_target_: a.B}\ntrainer: {batch_size: 8}\noptimizer: {lr: 0.0001}",
+}
+
+
 @pytest.mark.parametrize(
     ("before", "change", "together"),
     [
@@ -108,19 +118,19 @@ def test_other_data_is_refused_unless_that_is_meant():
         ("name=a tracking.run_name=${hydra:job.name}-${name}", "name=b", None),
         ("optimizer.momentum=0.5", "optimizer={lr:0.5}", None),
         ("optimizer.momentum=0.5", "+debug=adam", "+debug=adam"),
+        ("task=smooth", "task=classification", "task=classification"),
+        ("split=tiny", "split=random", "split=random"),
+        ("model=big", "model=mlp", "model=mlp"),
+        ("optimizer.lr=0.3", "model=big", None),
         ("+trainer=quick", "trainer=patient", "+trainer=patient"),
         ("data=custom data.train._target_=a.B", "data.train.path=imdb", None),
         ("width=3 model.hidden=[${width},${seed}] trainer.epochs=${width}", "width=4 seed=2", None),
     ],
 )
 def test_overrides_give_the_config_that_the_whole_command_would(before, change, together):
-    Path("conf/trainer").mkdir(parents=True)
-    Path("conf/trainer/quick.yaml").write_text("epochs: 1")
-    Path("conf/trainer/patient.yaml").write_text("patience: 9")
-    Path("conf/debug").mkdir()
-    Path("conf/debug/adam.yaml").write_text(
-        "# @package _global_\ndefaults: [override /optimizer: adam]\nhydra: {job: {env_set: {A: b}}}"
-    )
+    for name, text in OWN_OPTIONS.items():
+        (path := Path(f"conf/{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
     write_first_files(RunFolder.create(Path("run"), renumber=False), Composer().compose(before.split()).config, None)
     expected = Composer().compose((f"{before} {change}" if together is None else together).split())
     assert composer_for("run", None).compose(change.split()).config.stored == expected.config.stored

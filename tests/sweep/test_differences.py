@@ -67,6 +67,17 @@ def test_a_row_that_is_only_noisy_is_no_winner_and_no_loser():
     assert declared / 300 < 0.08
 
 
+@pytest.mark.parametrize(
+    ("rows", "marks"),
+    [
+        ([[0.1, 0.11, 0.12], [5, 500, 9000]], ["?"]),
+        ([[0.1, 0.5, 0.3], [0.35, 0.351, 0.352], [9.0, 9.001, 8.999]], ["?", ""]),
+    ],
+)
+def test_an_interval_that_is_wide_for_one_erratic_row_has_its_own_mark(rows, marks):
+    assert [one.mark for one in differences_from_first(by_seed(rows))[1:]] == marks
+
+
 def test_a_row_that_diverged_does_not_decide_the_other_keys():
     results = [0.4, 0.5, 2.0, 2.5, 8000, 1600]
     assert effect_of("ababab", results).means == pytest.approx(
@@ -74,6 +85,7 @@ def test_a_row_that_diverged_does_not_decide_the_other_keys():
     )
     assert effect_of("ababab", results).share < 0.01 < 0.98 < effect_of("aabbcc", results).share
     assert effect_of("abcdef", results).share is None
+    assert effect_of("aabb", [0.9, 0.2, 0.95, 0.005], is_loss=False).means == pytest.approx({"a": 0.55, "b": 0.4775})
 
 
 def test_equal_steps_are_no_certainty_and_rounding_spoils_no_tie():
@@ -114,7 +126,7 @@ def test_the_table_marks_ties_and_rows_within_the_noise(capsys):
         "may look too good: 5.",
         "2 rows (tie, ~) cannot be told",
         "? +1.6e+03 ±",
-        "their own interval: 6.",
+        "The runs of row 6 differ",
         "epochs: geometric mean val/loss from 1.100",
     ):
         assert said in shown

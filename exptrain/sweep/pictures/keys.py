@@ -20,7 +20,7 @@ def draw_keys(results: Results) -> Any:
     is_lost, is_finished = np.isnan(values), results.is_finished[row_of_run]
     is_scored = results.is_finished & ~np.isnan(results.means)
     means = results.means[is_scored]
-    is_geometric = are_far_apart(means.tolist())
+    is_geometric = results.is_loss and are_far_apart(means.tolist())
 
     columns = 2 if len(keys) == 4 else min(len(keys), _COLUMNS)
     rows = -(-len(keys) // columns)
