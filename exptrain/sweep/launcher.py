@@ -40,7 +40,8 @@ class CoreLauncher:
                 work()
 
         self._cores_of[number] = cores
-        self.running[number] = Child(f"run {number}", within_our_cores, sign_errors=False)
+        # A run has its own handler only while it trains. With ours, a late request to prune it would stop the sweep.
+        self.running[number] = Child(f"run {number}", within_our_cores, sign_errors=False, on_sigterm=lambda *_: None)
 
     def ended(self, seconds: float) -> dict[int, Failure | None]:
         """Waits up to `seconds` for runs to end."""

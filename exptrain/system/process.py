@@ -67,18 +67,28 @@ class Direct(Channel):
 
 
 class Child:
-    """Forks to run `work(channel)`, then sends `Done` or a `Failure`, which with `sign_errors` starts with `name`."""
+    """Forks to run `work(channel)`, then sends `Done` or a `Failure`, which with `sign_errors` starts with `name`.
 
-    def __init__(self, name: str, work: Callable[[Channel], None], *, sign_errors: bool = True) -> None:
+    It handles SIGTERM as its parent does, unless `on_sigterm` is given.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        work: Callable[[Channel], None],
+        *,
+        sign_errors: bool = True,
+        on_sigterm: Callable[..., None] | None = None,
+    ) -> None:
         self.name = name
         self.exit_code: int | None = None
         ours, theirs = Pipe()
-        self._lifeline, on_sigterm = Lifeline(), signal.getsignal(signal.SIGTERM)
+        self._lifeline, handler = Lifeline(), on_sigterm or signal.getsignal(signal.SIGTERM)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until the child has its handler back.
         try:
             self.pid = _fork()
             if self.pid == 0:
-                signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+                signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self.pid == 0:
