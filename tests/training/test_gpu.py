@@ -36,6 +36,15 @@ def test_it_gives_the_numbers_of_the_cpu(strategy):
     assert_close(on_gpu(*words, f"strategy={strategy}").weights(), train(*words).weights())
 
 
+@pytest.mark.parametrize("strategy", ["single", "prefetch", "ddp_gpu"])
+def test_a_rerun_with_dropout_reaches_the_same_bits(strategy):
+    first = on_gpu(f"strategy={strategy}", "model.dropout=0.2", "trainer.epochs=3", "tracking.enabled=false")
+    done = python("-m", "exptrain", "rerun", "run", "hydra.run.dir=again")
+    assert done.returncode == 0, done.stderr
+    assert Run("again").summary["device"] == "cuda"
+    assert_close(Run("again").weights(), first.weights(), 0)
+
+
 def test_a_run_moves_to_the_gpu_and_back():
     words = [*own(), "optimizer=adamw", "model.norm=true"]
     train(*words, "trainer.epochs=1", "hydra.run.dir=run")
